@@ -1,0 +1,5 @@
+import sys
+
+from hpcdev.cli import main
+
+sys.exit(main())

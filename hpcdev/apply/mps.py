@@ -1,0 +1,103 @@
+"""An MPS server of the launch's own. `mps_keeper.py` starts it and sees to its end."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+
+from hpcdev import locks
+from hpcdev.errors import HpcdevError
+from hpcdev.job.team import Team
+from hpcdev.node import mask, mps
+from hpcdev.node.gpu import Gpu
+
+_START_LIMIT = 45
+
+
+def site_server_answers() -> bool:
+    """A pid file can outlive its daemon, and the pid be reused, so ask where that is possible."""
+    if not mps.running():
+        return False
+    try:
+        done = subprocess.run(
+            [mps.CONTROL], input=b"get_server_list\n", capture_output=True, timeout=10
+        )
+    except subprocess.TimeoutExpired:
+        return False
+    except OSError:  # no control program in this container: the live pid must do
+        return True
+    return done.returncode == 0
+
+
+def join(team: Team, own: list[Gpu]) -> tuple[dict[str, str], set[str], int]:
+    """Collective. Returns a client's variables, the UUIDs served, and the lease to keep open.
+
+    The server gets only the GPUs in use, since it makes a context on each that it is given.
+    """
+    wanted = team.exchange([gpu.uuid for gpu in own])
+    served = list(dict.fromkeys(uuid for rank in sorted(wanted) for uuid in wanted[rank]))
+    leader, directory, lease = min(wanted), "", None
+    try:
+        if team.me == leader:
+            directory = _private_directory()
+            lease = _lease(directory)
+            _start(directory, served)
+        directory = team.exchange(directory)[leader]
+        lease = _lease(directory) if lease is None else lease
+        team.exchange(None)  # the leader may not end before every rank has its lease
+    except BaseException:
+        if lease is not None:
+            os.close(lease)
+        raise
+    return _variables(directory), set(served), lease
+
+
+def _variables(directory: str) -> dict[str, str]:
+    return {mps.PIPE_VARIABLE: f"{directory}/pipe", "CUDA_MPS_LOG_DIRECTORY": f"{directory}/log"}
+
+
+def _private_directory() -> str:
+    if not shutil.which(mps.CONTROL):
+        raise HpcdevError(
+            f"mps is set, but {mps.CONTROL} is not on PATH. It comes with the driver's compute "
+            "utilities: add it, or run without mps."
+        )
+    for parent in (os.environ.get("TMPDIR", ""), "/tmp"):
+        with suppress(OSError):
+            if 0 < len(parent) < 50:  # the server's sockets have 108 bytes for their path
+                return tempfile.mkdtemp(prefix="hpcdev-mps-", dir=os.path.abspath(parent))
+    raise HpcdevError("MPS needs a directory in /tmp or TMPDIR, and neither is writable.")
+
+
+def _lease(directory: str) -> int:
+    """The server lives while some process holds a shared lock on its directory."""
+    try:
+        fd = locks.out_of_the_way(os.open(directory, os.O_RDONLY | os.O_DIRECTORY))
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        raise HpcdevError(
+            f"cannot lock the MPS directory {directory}: {error.strerror}. The node's ranks "
+            "must share one TMPDIR, on the node's own disk."
+        ) from None
+    return fd
+
+
+def _start(directory: str, uuids: list[str]) -> None:
+    keeper = os.path.join(os.path.dirname(__file__), "mps_keeper.py")
+    try:
+        said = subprocess.run(
+            [sys.executable, "-I", "-S", keeper, mps.CONTROL, directory],
+            env=os.environ | _variables(directory) | {mask.VARIABLE: ",".join(uuids)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # out of reach of the signals that end the ranks
+            timeout=_START_LIMIT,
+        ).stdout.decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        said = str(error)
+    if not said.endswith("ready\n"):
+        raise HpcdevError(f"MPS did not start: {said.strip()}\nCorrect that, or run without mps.")

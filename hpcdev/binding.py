@@ -1,0 +1,182 @@
+"""`bind` and the `Binding` that it returns: a process has one, and it is counted."""
+
+import os
+import threading
+from typing import Any
+
+from hpcdev import log
+from hpcdev.assignment import Assignment
+from hpcdev.errors import HpcdevError, SettingsError
+from hpcdev.job import abort, launchers, mpi
+from hpcdev.job.handover import Handover
+from hpcdev.node import cuda, survey
+from hpcdev.node.device import Device, from_gpu
+from hpcdev.settings.resolve import Config, from_keywords, resolve
+from hpcdev.settings.table import Layer, Settings
+
+_lock = threading.RLock()
+_latest: "Binding | None" = None
+
+
+class Binding:
+    """A rank and its target. Numbers that nobody knows are None, as is the host target's device."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        job, context = assignment.job, assignment.context
+        self.rank: int | None = job.rank
+        self.size: int | None = job.size
+        self.local_rank: int | None = job.local_rank
+        self.local_size: int | None = job.local_size
+        self.devices: tuple[Device, ...] = _devices(assignment)
+        self.device: Device | None = self.devices[0] if self.devices else None
+        self.ordinal: int | None = context.ordinal if context else None
+        self._assignment = assignment
+        self._pid = os.getpid()
+        self._count = 1
+
+    def activate(self) -> None:
+        """Make the context current on the calling thread. New threads do not inherit it."""
+        self._refuse_fork()
+        if not self._count:
+            raise HpcdevError("this binding has been released. Call bind() again.")
+        if self._assignment.context:
+            self._assignment.context.activate()
+
+    def release(self) -> None:
+        """Undo one `bind`. The last frees the context and the holds, not the mask or the affinity."""
+        with _lock:
+            if self._count and self._pid == os.getpid():  # a forked child must not free them
+                self._count -= 1
+                if not self._count:
+                    self._assignment.release()
+
+    def __enter__(self) -> "Binding":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __repr__(self) -> str:
+        target = f"GPU {self.device.index}, {self.device.name}" if self.device else "host target"
+        return f"<Binding of rank {self.rank}, local rank {self.local_rank}: {target}>"
+
+    def _refuse_fork(self) -> None:
+        if self._pid != os.getpid() and self.device:
+            from hpcdev.node import diagnosis
+
+            raise HpcdevError(diagnosis.FORKED)
+
+
+def bind(config: Config = None, *, comm: Any = None, **settings: object) -> Binding:
+    """Choose this rank's GPU, and make its primary context current on the calling thread.
+
+    `config` is a parameter file or a mapping; any setting is a keyword too. With `comm` the call
+    is collective, and one rank's failure raises on all. Without, MPI is not touched, and an
+    uncaught HpcdevError ends the whole job.
+    """
+    abort.end_job_on_uncaught_errors()
+    launchers.tag_log_early()
+    try:
+        keywords = from_keywords(settings)
+    except SettingsError as error:
+        return _bind(error, comm)
+    return bind_with(config, keywords, comm)
+
+
+def bind_with(config: Config, strongest: Layer, comm: Any) -> Binding:
+    """`bind`, for settings that are already parsed."""
+    if config is None and not strongest and _latest and _latest._count:
+        return _bind(_latest._assignment.settings, comm)
+    try:
+        settings = resolve(launchers.tag_log_early().host, config, strongest)
+    except SettingsError as error:
+        return _bind(error, comm)
+    return _bind(settings, mpi.world() if comm is None and settings.launcher == "mpi" else comm)
+
+
+def _bind(settings: Settings | SettingsError, comm: Any) -> Binding:
+    """Bad settings arrive here too: the other ranks of `comm` are waiting to hear of them."""
+    limit = 3600 if isinstance(settings, SettingsError) else max(settings.wait_timeout, 5)
+    collective = None if comm is None else mpi.Collective(comm, limit)
+    with _lock:
+        try:
+            if isinstance(settings, SettingsError):
+                raise settings
+            binding = _again(settings) or _anew(settings, collective)
+        except Exception as error:
+            if collective:
+                collective.conclude(error)
+            raise
+        if collective:
+            try:
+                collective.conclude(None)
+            except BaseException:
+                binding.release()
+                raise
+    return binding
+
+
+def _again(settings: Settings) -> Binding | None:
+    if _latest is None or not _latest._count:
+        return None
+    _latest._refuse_fork()
+    before = _latest._assignment.settings
+    if changed := [key for key, value in settings.values.items() if before.values[key] != value]:
+        raise SettingsError(
+            f"this process is already bound, with {before.cite(changed[0])} rather than "
+            f"{settings.written(changed[0])}. Call bind() without arguments for that binding, "
+            "or release it first."
+        )
+    mpi.check_size(launchers.detect(os.environ, settings.launcher))
+    _latest._count += 1
+    _latest.activate()
+    return _latest
+
+
+def _anew(settings: Settings, collective: mpi.Collective | None) -> Binding:
+    global _latest
+    job = launchers.detect(os.environ, settings.launcher)
+    mpi.check_size(job)
+    if collective:
+        job = collective.locate(job)
+    job = launchers.with_overrides(job, settings)
+    assignment = Assignment(settings, job, collective=collective, handed=_narrowed_to(settings))
+    assignment.make()
+    _latest = Binding(assignment)
+    assignment.report()
+    if (device := _latest.device) is not None:
+        log.debug(
+            f"limits: {device.max_threads_per_block} threads per block; "
+            f"{device.shared_memory_per_block} bytes of shared memory per block, "
+            f"{device.shared_memory_per_block_optin} with opt-in"
+        )
+    return _latest
+
+
+def _narrowed_to(settings: Settings) -> Handover | None:
+    """A released binding's mask is still in force, so its indices can no longer be applied."""
+    if _latest is None or _latest._assignment.settings.values != settings.values:
+        return None
+    before = _latest._assignment
+    if before.shown is None and not before.seen.adopting:
+        return None
+    launches = before.seen.handed.launches if before.seen.handed else ()
+    return Handover(tuple(gpu.uuid for gpu in before.own), True, launches, pinned=True)
+
+
+def assignment_of(binding: Binding) -> Assignment:
+    """For `check`, which reports more than a binding shows."""
+    return binding._assignment
+
+
+def _devices(assignment: Assignment) -> tuple[Device, ...]:
+    if assignment.acquired is None:
+        return ()
+    in_cuda = assignment.own
+    if in_cuda[0].ordinal is None:  # they were chosen through NVML, whose figures differ a little
+        by_key = {gpu.key: gpu for gpu in survey.through_cuda()}
+        in_cuda = [by_key.get(gpu.key, gpu)._replace(uuid=gpu.uuid) for gpu in in_cuda]
+    return tuple(
+        from_gpu(index, gpu, {} if gpu.ordinal is None else cuda.limits(gpu.ordinal))
+        for index, gpu in zip(assignment.acquired.row, in_cuda, strict=True)
+    )

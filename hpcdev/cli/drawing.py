@@ -1,0 +1,143 @@
+"""A node and its ranks as a picture, for the terminal or as SVG. A row is a NUMA node."""
+
+from html import escape
+from typing import NamedTuple
+
+from hpcdev import ranges
+from hpcdev.cli import output
+from hpcdev.log import printable
+from hpcdev.node.topology import Topology
+from hpcdev.placement.preview import Seat
+
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#b8549b", "#a67c00", "#3b8fbf", "#7a5195", "#5c7a29")
+_GREY = "#8a8a8a"
+_DISTANCES = {0: "near", 1: "same socket", 2: "FAR", None: None}
+_CORES_PER_LINE = 36
+
+
+class _Row(NamedTuple):
+    title: str
+    cores: list[list[int]]  # the ranks on each
+    gpus: list[tuple[int, list[int]]]  # each index with its ranks
+    nics: list[str]
+
+
+def _rows(node: Topology, seats: list[Seat]) -> list[_Row]:
+    everything = len(node.cores_by_cpu())
+    on_cpu: dict[int, set[int]] = {}
+    for seat in seats:
+        if len(seat.cpus) < everything or len(seats) == 1:  # an unpinned rank is on no core
+            for cpu in seat.cpus:
+                on_cpu.setdefault(cpu, set()).add(seat.local_rank)
+    rows: dict[tuple[int | None, int | None], _Row] = {}
+
+    def row(socket: int | None, numa: int | None) -> _Row:
+        title = "place unknown" if socket is None else f"socket {socket}"
+        title += "" if numa is None else f"  NUMA {numa}"
+        return rows.setdefault((socket, numa), _Row(title, [], [], []))
+
+    for core in node.cores:
+        ranks = set().union(*(on_cpu.get(cpu, ()) for cpu in core.cpus))
+        row(core.socket, core.numa).cores.append(sorted(ranks))
+    for index, slot in enumerate(node.gpus):
+        users = [seat.local_rank for seat in seats if index in seat.devices]
+        row(slot.site.socket, slot.site.numa).gpus.append((index, users))
+    for nic in node.nics:
+        row(nic.site.socket, nic.site.numa).nics.append(printable(nic.name))
+    return list(rows.values())
+
+
+def _colour(ranks: list[int]) -> str:
+    return _COLOURS[ranks[0] % len(_COLOURS)] if ranks else _GREY
+
+
+def _core_label(ranks: list[int]) -> str:
+    return "." if not ranks else str(ranks[0]) if len(ranks) == 1 else "+"
+
+
+def _gpu_label(index: int, ranks: list[int]) -> str:
+    users = f"rank{'s' * (len(ranks) > 1)} {ranges.join(ranks)}" if ranks else "idle"
+    return f"GPU {index}: {users}"
+
+
+def _lines(cores: list[list[int]]) -> list[list[list[int]]]:
+    return [cores[i : i + _CORES_PER_LINE] for i in range(0, len(cores), _CORES_PER_LINE)] or [[]]
+
+
+def print_node(node: Topology, seats: list[Seat]) -> None:
+    from rich.text import Text
+
+    rows, console = _rows(node, seats), output.console()
+    output.print_text(f"{node.name}: {len(node.cores)} cores, {len(node.gpus)} GPUs", "bold")
+    output.print_text(f"Rests on: {node.source}\n")
+    cell = len(str(len(seats) - 1)) + 1
+    title_width = max(len(row.title) for row in rows) + 2
+    cores_width = cell * min(max(len(row.cores) for row in rows), _CORES_PER_LINE)
+    for row in rows:
+        for number, cores in enumerate(_lines(row.cores)):
+            line = Text(("" if number else row.title).ljust(title_width) + "| ")
+            for ranks in cores:
+                line.append(_core_label(ranks).ljust(cell), _colour(ranks))
+            line.append(" " * (cores_width - cell * len(cores)) + "|")
+            if number == 0:
+                for index, ranks in row.gpus:
+                    line.append(f" [{_gpu_label(index, ranks)}]", _colour(ranks))
+                line.append("".join(f" {name}" for name in row.nics))
+            console.print(line)
+    output.print_text("Each core shows the rank pinned to it (. none, + several).\n")
+    output.print_table(
+        ["rank", "GPU", "bus id", "CPUs", "to its GPU", "NIC"],
+        [
+            [
+                seat.local_rank,
+                ranges.join(seat.devices) or "host",
+                ",".join(node.gpus[index].bus_id or "-" for index in seat.devices) or None,
+                ranges.join(seat.cpus),
+                _DISTANCES[seat.distance],
+                seat.nic,
+            ]
+            for seat in seats
+        ],
+    )
+
+
+def svg(node: Topology, seats: list[Seat]) -> str:
+    rows, parts = _rows(node, seats), []
+
+    def text(x: float, y: float, words: str, style: str = "") -> None:
+        parts.append(f'<text x="{x:g}" y="{y:g}"{style}>{escape(printable(words))}</text>')
+
+    def box(x: float, y: float, width: float, words: str, colour: str) -> float:
+        parts.append(
+            f'<rect x="{x:g}" y="{y:g}" width="{width:g}" height="22" rx="4" fill="{colour}"/>'
+        )
+        text(x + width / 2, y + 15.5, words, ' fill="#fff" text-anchor="middle"')
+        return x + width + 3
+
+    title = f"{node.name}: {len(seats)} ranks on {len(node.cores)} cores and {len(node.gpus)} GPUs"
+    text(16, 26, title, ' font-weight="bold"')
+    cell = max(22, 8 * len(str(len(seats) - 1)) + 6)
+    left = 32 + 8 * max(len(row.title) for row in rows)
+    devices_left = left + 16 + (cell + 3) * min(max(len(r.cores) for r in rows), _CORES_PER_LINE)
+    y, right = 42.0, 32.0 + 8 * len(title)
+    for row in rows:
+        text(16, y + 15.5, row.title)
+        x = float(devices_left)
+        for index, ranks in row.gpus:
+            label = _gpu_label(index, ranks)
+            x = box(x, y, 8 * len(label) + 12, label, _colour(ranks))
+        for name in row.nics:
+            users = [seat.local_rank for seat in seats if seat.nic == name]
+            x = box(x, y, 8 * len(name) + 12, name, _colour(users))
+        right = max(right, x + 13)
+        for cores in _lines(row.cores):
+            for place, ranks in enumerate(cores):
+                box(left + place * (cell + 3), y, cell, _core_label(ranks), _colour(ranks))
+            y += 25
+        y += 4
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right:g}" height="{y + 10:g}" '
+        'font-family="monospace" font-size="13" fill="#222">\n'
+        '<rect width="100%" height="100%" rx="8" fill="#f7f7f5"/>'
+    )
+    return "\n".join([head, *parts, "</svg>\n"])

@@ -1,0 +1,130 @@
+"""`hpcdev occupancy`."""
+
+import argparse
+import re
+from typing import Any
+
+from hpcdev import occupancy
+from hpcdev.cli import output
+from hpcdev.cli.options import Parser, checked
+from hpcdev.errors import HpcdevError, SettingsError
+from hpcdev.node import architectures, facts
+from hpcdev.node.device import Device
+from hpcdev.settings import values
+
+_BAR = 32
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("occupancy")
+    count, size = checked(values.whole), checked(_bytes)
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument("--arch", metavar="sm_80", help="a compute capability; needs no GPU")
+    target.add_argument("--device", type=count, metavar="INDEX", help="a GPU here (default: 0)")
+    parser.add_argument(
+        "--registers", type=count, required=True, metavar="N", help="for each thread"
+    )
+    for flag, text in {
+        "--static-smem": "static shared memory of a block",
+        "--dynamic-smem": "dynamic shared memory of a block",
+        "--smem-per-thread": "more dynamic shared memory for each thread",
+    }.items():
+        parser.add_argument(flag, type=size, default=0, metavar="BYTES", help=text)
+    parser.add_argument(
+        "--max-dynamic-smem", type=size, metavar="BYTES", help="the kernel's opt-in"
+    )
+    threads = checked(values.positive)
+    parser.add_argument(
+        "--max-threads-per-block", type=threads, default=1024, metavar="N", help="its launch bound"
+    )
+    parser.add_argument(
+        "--block-size", type=threads, metavar="N", help="sum up this size, not the best"
+    )
+    parser.add_json()
+    options = parser.parse(arguments)
+    result = _calculate(_device(options), options)
+    if options.json:
+        output.print_json(result)
+    else:
+        _draw(result)
+    return 0
+
+
+def _bytes(text: object) -> int:
+    return int(str(text)) if re.fullmatch("[0-9]{1,12}", str(text)) else values.size(text)
+
+
+def _device(options: argparse.Namespace) -> Device:
+    if options.arch is not None:
+        return Device(index=0, compute_capability=architectures.lookup(options.arch).capability)
+    try:
+        devices = facts.devices()
+    except HpcdevError as error:
+        raise HpcdevError(f"{error} Without a GPU, name one as in --arch sm_80.") from None
+    if (options.device or 0) >= len(devices):
+        raise SettingsError(f"--device is {options.device}, but {len(devices)} GPUs are visible.")
+    return devices[options.device or 0]
+
+
+def _calculate(device: Device, options: argparse.Namespace) -> dict[str, Any]:
+    kernel = occupancy.Kernel(
+        options.registers,
+        options.static_smem,
+        options.max_threads_per_block,
+        options.max_dynamic_smem,
+    )
+    smem = {"dynamic_smem": options.dynamic_smem, "smem_per_thread": options.smem_per_thread}
+
+    def at(size: int) -> dict[str, Any]:
+        row = {
+            "block_size": size,
+            "blocks_per_sm": occupancy.blocks_per_sm(device, kernel, size, **smem),
+            "occupancy": occupancy.warp_occupancy(device, kernel, size, **smem),
+            "limited_by": occupancy.limiting_resources(device, kernel, size, **smem),
+        }
+        if device.sm_count:
+            row["active_blocks"] = occupancy.active_blocks(device, kernel, size, **smem)
+            row["active_threads"] = occupancy.active_threads(device, kernel, size, **smem)
+        return row
+
+    best = occupancy.best_block_size(device, kernel, **smem)
+    top = min(kernel.max_threads_per_block, architectures.MAX_THREADS_PER_BLOCK)
+    return {
+        "arch": device.compile_target(),
+        "best_block_size": best,
+        "max_block_size": occupancy.max_block_size(device, kernel, **smem),
+        **at(options.block_size or best or min(32, top)),
+        "curve": [at(size) for size in sorted({*range(32, top, 32), top})],
+    }
+
+
+def _draw(result: dict[str, Any]) -> None:
+    output.print_table(
+        ["block", "blocks/SM", "occupancy", "", "limited by"],
+        [
+            [
+                row["block_size"],
+                row["blocks_per_sm"],
+                f"{row['occupancy']:.0%}",
+                "#" * round(row["occupancy"] * _BAR),
+                ", ".join(row["limited_by"]),
+            ]
+            for row in result["curve"]
+        ],
+    )
+    lines = [
+        f"{result['arch']}: best block size {result['best_block_size']}, largest {result['max_block_size']}."
+    ]
+    if not result["max_block_size"]:
+        lines = [
+            f"{result['arch']}: the kernel does not fit. Past 48 KiB it needs --max-dynamic-smem."
+        ]
+    lines.append(
+        f"At {result['block_size']} threads: {result['blocks_per_sm']} blocks an SM, "
+        f"{result['occupancy']:.0%} occupancy, limited by {', '.join(result['limited_by'])}."
+    )
+    if "active_blocks" in result:
+        lines.append(
+            f"On the whole device: {result['active_blocks']} blocks, {result['active_threads']} threads."
+        )
+    output.print_text("\n" + "\n".join(lines))

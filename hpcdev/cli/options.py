@@ -1,0 +1,106 @@
+"""Option parsing that the commands share."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from typing import NoReturn, TypeVar
+
+from hpcdev.cli import COMMANDS
+from hpcdev.errors import SettingsError
+from hpcdev.settings import table, values
+from hpcdev.settings.spelling import suggest
+from hpcdev.settings.table import Layer, Setting
+
+T = TypeVar("T")
+
+_SWITCHES = [s.flag for s in table.TABLE if s.parse is values.boolean]
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, usage: str | None = None) -> None:
+        # No abbreviations: each new flag would break a job script that relied on one.
+        super().__init__(
+            f"hpcdev {command}", usage, description=COMMANDS[command], allow_abbrev=False
+        )
+        self._settings: list[Setting] = []
+
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(
+            f"{message.rstrip('.?')}{'?' if message.endswith('?') else '.'} See `{self.prog} --help`."
+        )
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print JSON")
+
+    def add_settings(self, settings: Iterable[Setting] = table.TABLE) -> None:
+        group = self.add_argument_group("settings")
+        group.add_argument("-c", "--config", metavar="FILE", help="a YAML parameter file")
+        self._settings = list(settings)
+        for setting in self._settings:
+            if setting.flag in _SWITCHES:
+                group.add_argument(
+                    setting.flag, action=argparse.BooleanOptionalAction, help=setting.help
+                )
+            else:
+                group.add_argument(setting.flag, metavar="VALUE", help=setting.help)
+
+    def parse(self, arguments: list[str]) -> argparse.Namespace:
+        options, unknown = self.parse_known_args(_with_plain_switches(arguments))
+        if unknown and unknown[0].startswith("--"):
+            flags = [flag for action in self._actions for flag in action.option_strings]
+            flag = unknown[0].partition("=")[0]
+            self.error(f"unknown option {flag}. {suggest(flag, flags)}")
+        if unknown:
+            self.error(f"unexpected argument {unknown[0]!r}")
+        return options
+
+    def parse_with_command(self, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+        """Our options end at `--`, or at the first word that is no option or value of one."""
+        valued = {
+            f for action in self._actions if action.nargs is None for f in action.option_strings
+        }
+        cut = 0
+        while cut < len(arguments) and arguments[cut].startswith("-") and arguments[cut] != "--":
+            after = arguments[cut + 1 : cut + 2]
+            takes_one = arguments[cut] in valued or _is_switch_with_value(arguments[cut : cut + 3])
+            cut += 2 if takes_one and after != ["--"] else 1
+        options, command = self.parse(arguments[:cut]), arguments[cut:]
+        command = command[1:] if command[:1] == ["--"] else command
+        if not command:
+            self.error(f"no program to run, as in: {self.prog} [options] -- ./program")
+        return options, command
+
+    def flags(self, options: argparse.Namespace) -> Layer:
+        given = ((setting, getattr(options, setting.keyword)) for setting in self._settings)
+        return {s.key: table.parse(s, raw, s.flag) for s, raw in given if raw is not None}
+
+
+def _is_switch_with_value(words: list[str]) -> bool:
+    """`--reserve true -- ./program`, as opposed to running the program `true`."""
+    more = words[2:] and words[2].startswith("--")
+    return bool(more) and words[0] in _SWITCHES and words[1].lower() in ("true", "false")
+
+
+def _with_plain_switches(arguments: list[str]) -> list[str]:
+    """`--mps=false` and `--mps false` become `--no-mps`."""
+    plain: list[str] = []
+    for word in arguments:
+        flag, _, value = word.partition("=")
+        if plain and plain[-1] in _SWITCHES and word.lower() in ("true", "false"):
+            flag, value = plain.pop(), word
+        if flag in _SWITCHES and value:
+            setting = next(s for s in table.TABLE if s.flag == flag)
+            word = flag if table.parse(setting, value, flag).value else f"--no-{flag[2:]}"
+        plain.append(word)
+    return plain
+
+
+def checked(parse: Callable[[object], T]) -> Callable[[str], T]:
+    """One of the settings' parsers as an argparse type, keeping its message."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text[:80]!r}: {error}") from None
+
+    return convert

@@ -1,0 +1,96 @@
+"""`hpcdev plan`."""
+
+from typing import Any
+
+from hpcdev import log, ranges
+from hpcdev.cli import drawing, output
+from hpcdev.cli.options import Parser, checked
+from hpcdev.errors import HpcdevError, SettingsError
+from hpcdev.job import launch, launchers
+from hpcdev.node import description, survey, sysfs
+from hpcdev.node.gpu import Gpu
+from hpcdev.node.topology import Topology
+from hpcdev.placement import preview
+from hpcdev.placement.preview import Seat
+from hpcdev.settings import values
+from hpcdev.settings.resolve import resolve
+
+
+def add_node_options(parser: Parser, required: bool) -> None:
+    names = ", ".join(description.built_in_names())
+    parser.add_argument(
+        "--node", required=required, help=f"an hwloc XML file, a YAML description, or: {names}"
+    )
+    parser.add_argument(
+        "--ranks-per-node",
+        type=checked(lambda text: values.whole(text, 1, preview.MAX_RANKS)),
+        metavar="N",
+        help="default: one for each GPU",
+    )
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("plan")
+    add_node_options(parser, required=False)
+    parser.add_argument(
+        "--rank-cpus", type=checked(_cpu_sets), metavar="0-7:8-15", help="the launcher's pinning"
+    )
+    parser.add_argument("--svg", metavar="FILE", help="also draw the node there")
+    parser.add_json()
+    parser.add_settings()
+    options = parser.parse(arguments)
+    settings = resolve(launchers.host_name(), options.config, parser.flags(options))
+    if options.node is None:
+        node, gpus = _this_node(settings.device_selection)
+    else:
+        node = description.load(options.node)
+        gpus = preview.stand_ins(node)
+    ranks = options.ranks_per_node or len(options.rank_cpus or ()) or len(gpus) or 1
+    seats, warnings = preview.seats(settings, node, gpus, ranks, options.rank_cpus)
+    for warning in (*settings.warnings, *warnings):
+        log.write_stderr(f"hpcdev: warning: {log.printable(warning)}\n")
+    if options.svg:
+        _write(options.svg, drawing.svg(node, seats))
+    if options.json:
+        rows = [_as_json(node, seat) for seat in seats]
+        output.print_json({"node": node.name, "source": node.source, "ranks": rows})
+    else:
+        drawing.print_node(node, seats)
+    return 0
+
+
+def _cpu_sets(text: object) -> list[frozenset[int]]:
+    sets = str(text).split(":")
+    if len(sets) > preview.MAX_RANKS:
+        raise ValueError(f"the limit is {preview.MAX_RANKS} ranks")
+    return [frozenset(values.numbers(cpus)) for cpus in sets]
+
+
+def _this_node(policy: str) -> tuple[Topology, list[Gpu]]:
+    try:
+        gpus = [] if policy == "cpu" else survey.without_cuda(clocks=policy == "best")
+    except HpcdevError as error:
+        raise HpcdevError(f"{error} To plan for another node, name it with --node.") from None
+    node = sysfs.read([gpu.bus_id for gpu in gpus])
+    return node.within(launch.cpus(launchers.tag_log_early())), gpus
+
+
+def _write(path: str, text: str) -> None:
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise SettingsError(f"cannot write {path!r}: {error.strerror}.") from None
+
+
+def _as_json(node: Topology, seat: Seat) -> dict[str, Any]:
+    slots = [node.gpus[index] for index in seat.devices]
+    return {
+        "local_rank": seat.local_rank,
+        "devices": list(seat.devices),
+        "pci_bus_ids": [slot.bus_id for slot in slots],
+        "cpus": ranges.join(seat.cpus),
+        "nic": seat.nic,
+        "gpu_numa_node": slots[0].site.numa if slots else None,
+        "distance": seat.distance,
+    }

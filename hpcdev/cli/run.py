@@ -1,0 +1,103 @@
+"""`hpcdev run`: assign, then become the program. Its exit statuses are those of `env`."""
+
+import errno
+import os
+import signal
+from contextlib import suppress
+
+from hpcdev import log
+from hpcdev.assignment import Assignment
+from hpcdev.cli import die_of
+from hpcdev.cli.options import Parser
+from hpcdev.errors import HpcdevError, SettingsError
+from hpcdev.job import abort, launchers
+from hpcdev.settings.resolve import resolve
+
+OWN_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
+
+
+def main(arguments: list[str]) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # exec undoes a handler, but not this
+            signal.signal(number, _interrupted)
+    host = launchers.tag_log_early().host
+    try:
+        command, variables = _assign(arguments, host)
+        status, cause = _execute(command, _own_environment() | variables)
+    except HpcdevError as error:
+        status, cause = OWN_FAILURE, str(error)
+    log.fatal(cause)
+    abort.end_job(status)
+    return status
+
+
+def _interrupted(number: int, frame: object) -> None:
+    log.fatal(f"stopped by {signal.Signals(number).name} before the program started")
+    die_of(number)
+
+
+def _assign(arguments: list[str], host: str) -> tuple[list[str], dict[str, str]]:
+    parser = Parser("run", "hpcdev run [settings] -- PROGRAM [ARGUMENT ...]")
+    parser.add_settings()
+    options, command = parser.parse_with_command(arguments)
+    settings = resolve(host, options.config, parser.flags(options))
+    if settings.launcher == "mpi":
+        raise SettingsError(
+            f"{settings.cite('launcher')} is for bind(): the wrapper never starts MPI, as the "
+            "program could not start it again. Use --launcher auto, or --local-rank."
+        )
+    job = launchers.with_overrides(launchers.detect(os.environ, settings.launcher), settings)
+    assignment = Assignment(settings, job, command=command[0])
+    assignment.make()
+    assignment.report()
+    if assignment.own:
+        _log_limits(assignment)
+    return command, assignment.for_exec()
+
+
+def _log_limits(assignment: Assignment) -> None:
+    from hpcdev.node import architectures as arch
+
+    if known := arch.KNOWN.get(assignment.own[0].capability or (0, 0)):
+        log.debug(
+            f"limits: {arch.MAX_THREADS_PER_BLOCK} threads per block; "
+            f"{arch.DEFAULT_SHARED_MEMORY} bytes of shared memory per block, "
+            f"{known.shared_memory_per_block_optin} with opt-in"
+        )
+
+
+def _own_environment() -> dict[str, str]:
+    """As this process got it: in the C locale Python sets LC_CTYPE as it starts (PEP 538)."""
+    variables = dict(os.environ)
+    if variables.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
+        with suppress(OSError), open("/proc/self/environ", "rb") as file:
+            original = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+            del variables["LC_CTYPE"]
+            if b"LC_CTYPE" in original:
+                variables["LC_CTYPE"] = os.fsdecode(original[b"LC_CTYPE"])
+    return variables
+
+
+def _execute(command: list[str], variables: dict[str, str]) -> tuple[int, str]:
+    """Returns only if the program cannot start."""
+    ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+    for number in ignored_by_python:
+        signal.signal(number, signal.SIG_DFL)
+    variables.pop("", None)  # the kernel allows a nameless variable; Python's exec does not
+    try:
+        try:
+            os.execvpe(command[0], command, variables)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            # A script without a #! line: the shell runs those, for `env` too.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *command], variables)
+    except (OSError, ValueError) as error:
+        for number in ignored_by_python:
+            signal.signal(number, signal.SIG_IGN)
+        if isinstance(error, FileNotFoundError | ValueError):
+            return NOT_FOUND, (
+                f"cannot run {command[0]!r}: not found, or its interpreter is not. Check PATH, "
+                "and write ./NAME for a program in the current directory."
+            )
+        return CANNOT_RUN, f"cannot run {command[0]!r}: {error.strerror}. Is it an executable file?"

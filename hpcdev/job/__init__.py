@@ -1,0 +1,1 @@
+"""Who am I: launchers, MPI, and agreement among the ranks of a node."""

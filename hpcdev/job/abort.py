@@ -1,0 +1,54 @@
+"""End the whole job when one rank fails, so that the others do not wait for it for ever."""
+
+import os
+import stat
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from types import TracebackType
+
+from hpcdev import log
+from hpcdev.errors import HpcdevError
+from hpcdev.job import mpi
+
+# A launcher drops what it has not yet forwarded when it aborts, and that would be the cause.
+_TIME_TO_FORWARD = 0.5
+
+
+def end_job(status: int) -> None:
+    """Open MPI needs no help, and srun needs --kill-on-bad-exit."""
+    module = mpi.running()
+    if module and module.COMM_WORLD.Get_size() > 1:
+        _flush()
+        module.COMM_WORLD.Abort(status)
+    elif "MPI_LOCALRANKID" in os.environ and os.environ.get("PMI_SIZE") != "1":
+        # Hydra would leave the other ranks waiting in MPI_Init.
+        with suppress(KeyError, ValueError, OverflowError, OSError):
+            fd = int(os.environ["PMI_FD"])
+            if stat.S_ISSOCK(os.fstat(fd).st_mode):
+                _flush()
+                os.write(fd, f"cmd=abort exitcode={status}\n".encode())
+
+
+def _flush() -> None:
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()
+    time.sleep(_TIME_TO_FORWARD)
+
+
+@cache
+def end_job_on_uncaught_errors() -> None:
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not isinstance(error, HpcdevError):
+            previous(kind, error, trace)
+            return
+        # One tagged record: a thousand interleaved tracebacks would bury the cause.
+        log.fatal(f"{kind.__name__}: {error}")
+        if previous is not sys.__excepthook__ or log.enabled("debug"):
+            previous(kind, error, trace)
+        end_job(1)
+
+    sys.excepthook = hook

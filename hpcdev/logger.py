@@ -1,0 +1,51 @@
+"""`get_logger`: the standard library's loggers, writing through hpcdev's rank-tagged sink."""
+
+import logging
+from contextlib import suppress
+
+from hpcdev import log
+from hpcdev.errors import HpcdevError
+from hpcdev.job import launchers
+from hpcdev.settings.resolve import resolve
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            log.sink.emit(record.levelname.lower(), record.name, self.format(record))
+        except Exception:
+            self.handleError(record)
+
+
+_handler = _Handler()
+_levels_given: dict[logging.Logger, int] = {}
+
+
+def _follow_level(level: int) -> None:
+    """Pass a new logLevel on, except to loggers whose level the application set itself."""
+    for logger, given in _levels_given.items():
+        if logger.level == given:
+            logger.setLevel(level)
+            _levels_given[logger] = level
+
+
+log.sink.level_listeners.append(_follow_level)
+
+
+def get_logger(name: str | None = None) -> logging.Logger:
+    """A logger whose lines carry the rank, and which follows logLevel, logDir and logFormat.
+
+    It works before `bind`, with what the environment says. Its records do not propagate, so
+    that a handler on the root logger does not print them a second time.
+    """
+    if not log.sink.configured:
+        with suppress(HpcdevError):  # `bind` reports bad settings; asking for a logger must not
+            resolve(launchers.tag_log_early().host).configure_log()
+    logger = logging.getLogger(name or "hpcdev")
+    if _handler not in logger.handlers:
+        logger.addHandler(_handler)
+        logger.propagate = False
+        if logger.level == logging.NOTSET:
+            logger.setLevel(log.sink.level)
+            _levels_given[logger] = log.sink.level
+    return logger

@@ -1,0 +1,1 @@
+"""What is here: records of GPUs, CPUs and NICs, and their readers."""

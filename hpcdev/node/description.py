@@ -1,0 +1,198 @@
+"""hpcdev's own description of a node, in YAML, and the way from `--node` to a topology."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hpcdev import ranges, yamlfile
+from hpcdev.errors import SettingsError
+from hpcdev.node import gpu, hwloc
+from hpcdev.node.topology import FABRICS, Core, GpuSlot, Nic, Site, Topology, in_order, site_among
+from hpcdev.settings import values
+from hpcdev.settings.spelling import fold, suggest
+
+FORMAT = 1
+
+_BUILT_IN = os.path.join(os.path.dirname(__file__), "builtin")
+_SITE_KEYS = ("numa", "socket", "switch")
+
+T = TypeVar("T")
+
+
+def built_in_names() -> list[str]:
+    return sorted(name.removesuffix(".yaml") for name in os.listdir(_BUILT_IN))
+
+
+def load(node: str) -> Topology:
+    """A built-in name, or the path of an hwloc file or of a description."""
+    names = {fold(name): name for name in built_in_names()}
+    path = node
+    if fold(node) in names and not os.path.isfile(node):
+        path = os.path.join(_BUILT_IN, f"{names[fold(node)]}.yaml")
+    elif not os.path.exists(node) and not re.search("[./]", node):
+        hint = suggest(node, names.values())
+        raise SettingsError(f"{node!r} is neither a file nor a built-in node. {hint}")
+    data = yamlfile.read_bytes(path, hwloc.MAX_BYTES)
+    if data[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"<"):
+        return hwloc.parse(path, data.lstrip(b" \t\r\n"))
+    return parse(yamlfile.File(path, data))
+
+
+class _Fields:
+    """One mapping of a description. Its errors give the line."""
+
+    def __init__(self, file: yamlfile.File, node: yamlfile.Node, *keys: str) -> None:
+        self._file, self._line = file, node.line
+        self._entries: dict[str, yamlfile.Entry] = {}
+        if node.kind != "mapping":
+            raise self.error(f"expected a mapping with keys from {', '.join(keys)}.")
+        known = {fold(key): key for key in keys}
+        for entry in file.entries(node):
+            key = known.get(fold(entry.key))
+            if key is None or key in self._entries:
+                cause = "is repeated." if key else f"is unknown. {suggest(entry.key, keys)}"
+                raise self.error(f"the key {entry.key[:80]!r} {cause}", entry.line)
+            self._entries[key] = entry
+
+    def error(self, cause: str, line: int | None = None) -> SettingsError:
+        return SettingsError(f"{self._file.at(line or self._line)}: {cause}")
+
+    def get(self, key: str, parse: Callable[[Any], T]) -> T | None:
+        entry = self._entries.get(key)
+        raw = self._file.plain(entry.value) if entry else None
+        try:
+            return None if raw is None else parse(raw)
+        except ValueError as error:
+            raise self.error(f"{key}: {error}.", entry.line if entry else None) from None
+
+    def need(self, key: str, parse: Callable[[Any], T]) -> T:
+        value = self.get(key, parse)
+        if value is None:
+            raise self.error(f"{key} is missing.")
+        return value
+
+    def each(self, key: str, limit: int, *keys: str) -> list["_Fields"]:
+        entry = self._entries.get(key)
+        if entry is None or (entry.value.kind == "scalar" and entry.value.text is None):
+            return []
+        if entry.value.kind != "sequence" or len(entry.value.children) > limit:
+            raise self.error(f"{key} must be a list of at most {limit} entries.", entry.line)
+        return [_Fields(self._file, child, *keys) for child in entry.value.children]
+
+
+def parse(file: yamlfile.File) -> Topology:
+    documents = [d for d in file.documents() if d.kind != "scalar" or d.text is not None]
+    if len(documents) != 1:
+        raise SettingsError(f"{file.path}: expected one description, with cpus and gpus.")
+    top = _Fields(file, documents[0], "format", "name", "source", "cpus", "gpus", "nics")
+    if (top.get("format", values.positive) or FORMAT) > FORMAT:
+        raise top.error(f"this hpcdev reads descriptions up to format {FORMAT}. Upgrade it.")
+    cores = _cores(top)
+    gpus = [
+        GpuSlot(entry.get("busId", _bus_id), _site(entry, cores), entry.get("name", values.text))
+        for entry in top.each("gpus", hwloc.MAX_DEVICES, "busId", "name", *_SITE_KEYS)
+    ]
+    nics = [
+        Nic(
+            entry.need("name", values.text),
+            _site(entry, cores),
+            str(entry.get("fabric", values.choice(*FABRICS)) or "infiniband"),
+            entry.get("port", values.positive) or 1,
+            entry.get("gbps", _speed) or 0,
+        )
+        for entry in top.each(
+            "nics", hwloc.MAX_DEVICES, "name", "fabric", "port", "gbps", *_SITE_KEYS
+        )
+    ]
+    name = top.get("name", values.text) or file.path
+    source = top.get("source", values.text) or f"the description {file.path}"
+    return Topology(name, cores, tuple(gpus), tuple(nics), source)
+
+
+def _cores(top: _Fields) -> tuple[Core, ...]:
+    cores: list[Core] = []
+    seen: set[int] = set()
+    for entry in top.each("cpus", 1024, "socket", "numa", "cores", "threads"):
+        lists = [entry.need("cores", values.numbers), *(entry.get("threads", _threads) or [])]
+        if len({len(cpus) for cpus in lists}) > 1:
+            raise entry.error("each list under threads needs one CPU for each of the cores.")
+        numa, socket = entry.get("numa", values.whole) or 0, entry.get("socket", values.whole) or 0
+        for cpus in zip(*lists, strict=True):
+            if len(set(cpus) - seen) < len(cpus) or max(cpus) >= hwloc.MAX_CPUS:
+                raise entry.error(f"a CPU is listed twice, or is past {hwloc.MAX_CPUS - 1}.")
+            seen.update(cpus)
+            cores.append(Core(tuple(sorted(cpus)), numa, socket))
+    if not cores:
+        raise top.error("cpus is missing. For example: cpus: [{numa: 0, cores: 0-15}]")
+    return in_order(cores)
+
+
+def _threads(raw: object) -> list[tuple[int, ...]]:
+    lists = raw if isinstance(raw, list) else [raw]
+    if len(lists) > 16:
+        raise ValueError("expected one list of CPUs for each further thread of a core")
+    return [values.numbers(cpus) for cpus in lists]
+
+
+def _bus_id(raw: object) -> str:
+    bus = gpu.bus_id(values.text(raw))
+    if bus is None:
+        raise ValueError("expected a PCI address such as 0000:3b:00.0")
+    return bus
+
+
+def _speed(raw: object) -> float:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]{0,6})?", values.text(raw)):
+        raise ValueError("expected a number of Gbit/s")
+    return float(values.text(raw))
+
+
+def _site(entry: _Fields, cores: tuple[Core, ...]) -> Site:
+    numa, socket = entry.get("numa", values.whole), entry.get("socket", values.whole)
+    bridges = tuple(filter(None, (entry.get("switch", values.text) or "").split("/")))
+    if numa is None and socket is None:
+        return Site(bridges=bridges)
+    local = [c for c in cores if numa in (None, c.numa) and socket in (None, c.socket)]
+    if not local:
+        raise entry.error("no entry of cpus has this numa and socket.")
+    site = site_among(local, bridges)
+    return site._replace(numa=None) if numa is None else site
+
+
+def dump(topology: Topology) -> str:
+    """The text that `parse` reads back to the same topology."""
+    groups: dict[tuple[int, int, int], list[Core]] = {}
+    for core in topology.cores:
+        groups.setdefault((core.socket, core.numa, len(core.cpus)), []).append(core)
+    cpus = []
+    for (socket, numa, _), cores in groups.items():
+        first, *more = map(ranges.join, zip(*(core.cpus for core in cores), strict=True))
+        cpus.append({"socket": socket, "numa": numa, "cores": first, "threads": more or None})
+    gpus = [{"busId": g.bus_id, "name": g.name, **_site_fields(g.site)} for g in topology.gpus]
+    nics = [
+        {"name": n.name, "port": n.port, "fabric": n.fabric, "gbps": n.gbps or None}
+        | _site_fields(n.site)
+        for n in topology.nics
+    ]
+    lines = [
+        f"format: {FORMAT}",
+        f"name: {_quote(topology.name)}",
+        f"source: {_quote(topology.source)}",
+    ]
+    sections: dict[str, list[Any]] = {"cpus": cpus, "gpus": gpus, "nics": nics}
+    for key, entries in sections.items():
+        lines.append(f"{key}:" if entries else f"{key}: []")
+        for entry in entries:
+            pairs = (f"{k}: {_quote(v)}" for k, v in entry.items() if v is not None)
+            lines.append(f"  - {{{', '.join(pairs)}}}")
+    return "\n".join(lines) + "\n"
+
+
+def _site_fields(site: Site) -> dict[str, object]:
+    return {"socket": site.socket, "numa": site.numa, "switch": "/".join(site.bridges) or None}
+
+
+def _quote(value: object) -> str:
+    return json.dumps(value)  # JSON's scalars and lists are YAML's too

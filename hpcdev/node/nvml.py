@@ -1,0 +1,183 @@
+"""The only module that talks to NVML. It loads on first use, and never sees the mask."""
+
+import os
+from functools import cache
+from typing import Any, NamedTuple
+
+from hpcdev.errors import HpcdevError
+from hpcdev.node import architectures
+from hpcdev.node.gpu import COMPUTE_MODES, Gpu, bus_id, pci_order
+
+NO_PERMISSION = 4
+VERSION_MISMATCH = 18
+SM_CLOCK, MEMORY_CLOCK = 1, 2
+
+_FAULTS = {15: "lost: it has fallen off the bus", 16: "faulty: it needs a reset"}
+
+_handles: dict[str, Any] = {}  # by Gpu.key
+
+
+class NvmlError(HpcdevError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+
+    def __str__(self) -> str:
+        return f"NVML: {self.args[1]}"
+
+
+class Usage(NamedTuple):
+    free_memory: int | None
+    memory_in_use: float  # 0 to 1
+    utilization: float  # 0 to 1
+    process_ids: tuple[int, ...]
+
+
+@cache
+def _started(pid: int) -> Any:
+    try:
+        import pynvml
+    except ImportError as error:
+        raise NvmlError(12, f"cannot import pynvml ({error}); install nvidia-ml-py") from None
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise NvmlError(error.value, _explain(error)) from None
+    _handles.clear()
+    return pynvml
+
+
+def _explain(error: Any) -> str:
+    try:
+        return str(error)
+    except Exception:  # for a rare status pynvml asks the library, which may be the trouble
+        return f"error {error.value}"
+
+
+def call(function: str, *arguments: object) -> Any:
+    library = _started(os.getpid())  # a forked child must start it again
+    try:
+        return getattr(library, f"nvml{function}")(*arguments)
+    except AttributeError:
+        raise NvmlError(13, f"this nvidia-ml-py has no nvml{function}") from None
+    except library.NVMLError as error:
+        raise NvmlError(error.value, _explain(error)) from None
+
+
+def ask(function: str, *arguments: object) -> Any:
+    """Like `call`, with None for an answer that NVML refuses."""
+    try:
+        return call(function, *arguments)
+    except NvmlError:
+        return None
+
+
+def boards(clocks: bool = False) -> list[tuple[Gpu, list[Gpu]]]:
+    """Each physical GPU in PCI order, with what it offers: itself, or its MIG instances."""
+    known, nameless = [], []
+    for nvml_index in range(call("DeviceGetCount")):
+        try:
+            handle = call("DeviceGetHandleByIndex", nvml_index)
+            board = _gpu(handle, clocks)
+        except NvmlError as error:
+            if error.status != NO_PERMISSION:  # one that a cgroup denies is hidden from CUDA too
+                lost = Gpu("", problem=_FAULTS.get(error.status, f"lost: {error}"))
+                nameless.append((len(known) + len(nameless), lost))
+            continue
+        mig_mode = ask("DeviceGetMigMode", handle)
+        known.append((board, _instances(handle, board) if mig_mode and mig_mode[0] else [board]))
+    known.sort(key=lambda pair: pci_order(pair[0].bus_id))
+    for place, lost in nameless:
+        known.insert(place, (lost, [lost]))
+    return known
+
+
+def _gpu(handle: Any, clocks: bool) -> Gpu:
+    faults = []
+
+    def field(function: str, *arguments: object) -> Any:
+        try:
+            return call(function, handle, *arguments)
+        except NvmlError as error:
+            if error.status in _FAULTS:
+                faults.append(_FAULTS[error.status])
+            return None
+
+    uuid = call("DeviceGetUUID", handle)
+    pci, memory = field("DeviceGetPciInfo"), field("DeviceGetMemoryInfo")
+    capability, cores = field("DeviceGetCudaComputeCapability"), field("DeviceGetNumGpuCores")
+    per_sm = architectures.cores_per_sm(capability)
+    gpu = Gpu(
+        uuid=uuid,
+        name=field("DeviceGetName"),
+        bus_id=bus_id(pci.busId) if pci else None,
+        capability=capability,
+        sm_count=cores // per_sm if cores and per_sm else None,
+        memory=memory.total if memory else None,
+        free_memory=memory.free if memory else None,
+        clock_mhz=field("DeviceGetMaxClockInfo", SM_CLOCK) if clocks else None,
+        mode=COMPUTE_MODES.get(field("DeviceGetComputeMode")),
+    )
+    _handles[gpu.key] = handle
+    return gpu._replace(problem=faults[0]) if faults else gpu
+
+
+def _instances(parent: Any, board: Gpu) -> list[Gpu]:
+    found = []
+    for slot in range(ask("DeviceGetMaxMigDeviceCount", parent) or 0):
+        handle = ask("DeviceGetMigDeviceHandleByIndex", parent, slot)
+        if handle is not None:  # slots can be empty
+            gpu, attributes = _gpu(handle, clocks=False), ask("DeviceGetAttributes", handle)
+            found.append(
+                gpu._replace(
+                    bus_id=board.bus_id,
+                    capability=board.capability,
+                    clock_mhz=board.clock_mhz,
+                    sm_count=attributes.multiprocessorCount if attributes else None,
+                )
+            )
+    return found
+
+
+def handle_of(gpu: Gpu) -> Any:
+    """NVML's handle for a GPU that may have come from CUDA. Raises NvmlError."""
+    _started(os.getpid())
+    if gpu.key not in _handles:
+        boards()
+    if gpu.key not in _handles:
+        raise NvmlError(6, f"it does not list {gpu.uuid or 'this GPU'}")
+    return _handles[gpu.key]
+
+
+def about(gpu: Gpu, function: str, *arguments: object) -> Any:
+    """One fact about a GPU, or None."""
+    try:
+        return call(function, handle_of(gpu), *arguments)
+    except NvmlError:
+        return None
+
+
+def usage(gpu: Gpu) -> Usage:
+    memory, rates = about(gpu, "DeviceGetMemoryInfo"), about(gpu, "DeviceGetUtilizationRates")
+    return Usage(
+        free_memory=memory.free if memory else None,
+        memory_in_use=memory.used / memory.total if memory and memory.total else 0.0,
+        utilization=rates.gpu / 100 if rates else 0.0,
+        process_ids=tuple(p.pid for p in about(gpu, "DeviceGetComputeRunningProcesses") or ()),
+    )
+
+
+def health(gpu: Gpu) -> dict[str, int | None]:
+    """The counters that `check` judges."""
+    reasons = about(gpu, "DeviceGetCurrentClocksEventReasons")
+    if reasons is None:  # its name before driver 535
+        reasons = about(gpu, "DeviceGetCurrentClocksThrottleReasons")
+    remapped = about(gpu, "DeviceGetRemappedRows") or (None, None, None, None)
+    return {
+        "ecc_errors": about(gpu, "DeviceGetTotalEccErrors", 1, 0),  # uncorrected, since the reset
+        "remap_pending": remapped[2],
+        "remap_failed": remapped[3],
+        "throttle_reasons": reasons,
+        "pcie_width": about(gpu, "DeviceGetCurrPcieLinkWidth"),
+        "max_pcie_width": about(gpu, "DeviceGetMaxPcieLinkWidth"),
+    }

@@ -1,0 +1,100 @@
+"""The live topology, from /sys. What is missing or odd there is unknown, never an error."""
+
+import os
+import re
+
+from hpcdev import ranges
+from hpcdev.node import gpu
+from hpcdev.node.topology import Core, GpuSlot, Nic, Site, Topology, in_order, site_among
+
+
+def read(bus_ids: list[str | None], nics: bool = True, root: str = "/sys") -> Topology:
+    """All of the node's online cores, the GPUs with these bus ids, and the active NICs."""
+    cores = _cores(root)
+    slots = [
+        GpuSlot(bus, _site(f"{root}/bus/pci/devices/{bus}", cores) if bus else Site())
+        for bus in bus_ids
+    ]
+    found = _nics(root, cores) if nics else []
+    return Topology(os.uname().nodename, cores, tuple(slots), tuple(found), "this node's sysfs")
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(65536).decode(errors="replace").strip("\0\n ")
+    except OSError:
+        return ""
+
+
+def _numbers(path: str) -> frozenset[int]:
+    try:
+        return frozenset(ranges.parse(_text(path)))
+    except ValueError:  # -1 too
+        return frozenset()
+
+
+def _names(directory: str) -> list[str]:
+    try:
+        return sorted(os.listdir(directory))
+    except OSError:
+        return []
+
+
+def _numbered(directory: str, prefix: str) -> list[int]:
+    matches = (re.fullmatch(prefix + "([0-9]+)", name) for name in _names(directory))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def _cores(root: str) -> tuple[Core, ...]:
+    system = f"{root}/devices/system"
+    online = _numbers(f"{system}/cpu/online") or frozenset(os.sched_getaffinity(0))
+    numa_of: dict[int, int] = {}
+    for node in reversed(_numbered(f"{system}/node", "node")):
+        numa_of |= dict.fromkeys(_numbers(f"{system}/node/node{node}/cpulist"), node)
+    socket_of: dict[int, int] = {}
+    cores, seen = [], set()
+    for cpu in sorted(online):
+        if cpu in seen:
+            continue
+        directory = f"{system}/cpu/cpu{cpu}/topology"
+        if cpu not in socket_of:
+            socket = min(_numbers(f"{directory}/physical_package_id"), default=0)
+            socket_of |= dict.fromkeys(_numbers(f"{directory}/core_siblings_list") | {cpu}, socket)
+        threads = (_numbers(f"{directory}/thread_siblings_list") & online) - seen | {cpu}
+        seen |= threads
+        cores.append(Core(tuple(sorted(threads)), numa_of.get(cpu, 0), socket_of[cpu]))
+    return in_order(cores)
+
+
+def _site(device: str, cores: tuple[Core, ...]) -> Site:
+    numa = _numbers(f"{device}/numa_node")
+    local = [core for core in cores if core.numa in numa]
+    if not local:  # no node is named, or one without CPUs, such as a GPU's own memory
+        bits = _text(f"{device}/local_cpus").replace(",", "")
+        cpus = ranges.from_bits(int(bits, 16)) if re.fullmatch("[0-9a-f]+", bits) else frozenset()
+        local = [core for core in cores if core.cpus[0] in cpus]
+    parents = os.path.realpath(device).split("/")[:-1]
+    return site_among(local, tuple(part for part in parents if gpu.bus_id(part)))
+
+
+def _nics(root: str, cores: tuple[Core, ...]) -> list[Nic]:
+    nics = []
+    for name in _names(f"{root}/class/infiniband"):
+        directory = f"{root}/class/infiniband/{name}"
+        for port in _numbered(f"{directory}/ports", ""):
+            files = f"{directory}/ports/{port}"
+            if "ACTIVE" not in _text(f"{files}/state"):
+                continue
+            layer = _text(f"{files}/link_layer").lower()
+            fabric = layer if layer in ("infiniband", "ethernet") else "efa"
+            rate = re.match(r"[0-9]+(\.[0-9]+)?", _text(f"{files}/rate"))
+            site = _site(f"{directory}/device", cores)
+            nics.append(Nic(name, site, fabric, port, float(rate[0]) if rate else 0))
+    for name in _names(f"{root}/class/cxi"):
+        directory = f"{root}/class/cxi/{name}/device"
+        if _text(f"{directory}/properties/link") != "0":
+            megabits = _text(f"{directory}/properties/speed")
+            gbps = int(megabits) / 1000 if re.fullmatch("[0-9]{1,9}", megabits) else 200
+            nics.append(Nic(name, _site(directory, cores), "slingshot", gbps=gbps))
+    return nics

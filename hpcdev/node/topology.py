@@ -1,0 +1,71 @@
+"""A node's shape: cores, GPUs and NICs, and where each one sits."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Core(NamedTuple):
+    cpus: tuple[int, ...]  # its hardware threads
+    numa: int
+    socket: int
+
+
+class Site(NamedTuple):
+    """Where a PCI device hangs. None is unknown."""
+
+    numa: int | None = None
+    socket: int | None = None
+    bridges: tuple[str, ...] = ()  # from the root port down; a common start is a common switch
+
+    def distance(self, numa: int | None, socket: int | None) -> int:
+        """0 on this NUMA node, 1 on this socket, else 2. What is unknown counts as near."""
+        if self.socket is not None and socket is not None and socket != self.socket:
+            return 2
+        return int(self.numa is not None and numa is not None and numa != self.numa)
+
+
+class GpuSlot(NamedTuple):
+    bus_id: str | None
+    site: Site
+    name: str | None = None
+
+
+class Nic(NamedTuple):
+    """An active port."""
+
+    name: str
+    site: Site
+    fabric: str = "infiniband"  # or ethernet, slingshot, efa
+    port: int = 1
+    gbps: float = 0  # 0 is unknown
+
+
+FABRICS = ("ethernet", "efa", "infiniband", "slingshot")  # at one speed, the later is preferred
+
+
+class Topology(NamedTuple):
+    name: str
+    cores: tuple[Core, ...]  # by socket, NUMA node and first CPU
+    gpus: tuple[GpuSlot, ...]  # by index
+    nics: tuple[Nic, ...]
+    source: str = ""  # what the description rests on
+
+    def within(self, allowed: frozenset[int]) -> "Topology":
+        kept = (c._replace(cpus=tuple(n for n in c.cpus if n in allowed)) for c in self.cores)
+        return self._replace(cores=tuple(core for core in kept if core.cpus))
+
+    def cores_by_cpu(self) -> dict[int, Core]:
+        return {cpu: core for core in self.cores for cpu in core.cpus}
+
+
+def in_order(cores: Iterable[Core]) -> tuple[Core, ...]:
+    return tuple(sorted(cores, key=lambda core: (core.socket, core.numa, core.cpus)))
+
+
+def site_among(cores: Iterable[Core], bridges: tuple[str, ...] = ()) -> Site:
+    """The site of a device that is local to these cores."""
+    places = {(core.numa, core.socket) for core in cores}
+    numas, sockets = {numa for numa, _ in places}, {socket for _, socket in places}
+    if len(sockets) != 1:
+        return Site(bridges=bridges)
+    return Site(numas.pop() if len(numas) == 1 else None, sockets.pop(), bridges)

@@ -1,0 +1,220 @@
+"""How many blocks of a kernel an SM holds, computed as the driver does and without a GPU.
+
+`device` is a `hpcdev.Device`, a capability such as (8, 0), or a name such as `sm_80`. A kernel
+that does not fit gives 0. Shared memory is in bytes: `dynamic_smem` for each block, plus
+`smem_per_thread` for each of its threads. The default split of L1 and shared memory is assumed.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from hpcdev.errors import HpcdevError, SettingsError
+from hpcdev.node import architectures, cuda
+from hpcdev.node.architectures import MAX_THREADS_PER_BLOCK, WARP_SIZE, Architecture, Capability
+from hpcdev.node.device import Device
+
+__all__ = [
+    "Kernel",
+    "active_blocks",
+    "active_threads",
+    "best_block_size",
+    "blocks_per_sm",
+    "limiting_resources",
+    "max_block_size",
+    "warp_occupancy",
+]
+
+_Target = Device | Capability | str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a kernel needs, as `nvcc --resource-usage` prints it."""
+
+    registers: int  # for each thread
+    static_smem: int = 0
+    max_threads_per_block: int = MAX_THREADS_PER_BLOCK  # its launch bound
+    max_dynamic_smem: int | None = None  # None: no opt-in, so 48 KiB less the static part
+
+    def __post_init__(self) -> None:
+        _whole("registers", self.registers)
+        _whole("static_smem", self.static_smem)
+        _whole("max_threads_per_block", self.max_threads_per_block, least=1)
+        if self.max_dynamic_smem is not None:
+            _whole("max_dynamic_smem", self.max_dynamic_smem)
+
+    @classmethod
+    def from_function(cls, function: Any) -> "Kernel":
+        """Read a loaded kernel: a CUfunction or its address, or a CuPy RawKernel or Function."""
+        loaded = getattr(function, "kernel", function)  # a RawKernel compiles on this access
+        handle = getattr(loaded, "ptr", loaded)
+        names = (
+            "NUM_REGS",
+            "SHARED_SIZE_BYTES",
+            "MAX_THREADS_PER_BLOCK",
+            "MAX_DYNAMIC_SHARED_SIZE_BYTES",
+        )
+        if not (isinstance(handle, int) or type(handle).__name__ == "CUfunction"):
+            raise SettingsError(
+                f"expected a CUfunction or a CuPy kernel, not {type(function).__name__}."
+            )
+        return cls(*(cuda.function_attribute(handle, name) for name in names))
+
+
+def blocks_per_sm(
+    device: _Target,
+    kernel: Kernel,
+    block_size: int,
+    dynamic_smem: int = 0,
+    *,
+    smem_per_thread: int = 0,
+) -> int:
+    """Like the driver, this does not look at the kernel's launch bound."""
+    return min(_limits(device, kernel, block_size, dynamic_smem, smem_per_thread).values())
+
+
+def limiting_resources(
+    device: _Target,
+    kernel: Kernel,
+    block_size: int,
+    dynamic_smem: int = 0,
+    *,
+    smem_per_thread: int = 0,
+) -> tuple[str, ...]:
+    """Which of `warps`, `blocks`, `registers` and `shared memory` allow no further block."""
+    limits = _limits(device, kernel, block_size, dynamic_smem, smem_per_thread)
+    return tuple(name for name, limit in limits.items() if limit == min(limits.values()))
+
+
+def warp_occupancy(
+    device: _Target,
+    kernel: Kernel,
+    block_size: int,
+    dynamic_smem: int = 0,
+    *,
+    smem_per_thread: int = 0,
+) -> float:
+    """Active warps as a fraction of the most that an SM holds."""
+    blocks = blocks_per_sm(
+        device, kernel, block_size, dynamic_smem, smem_per_thread=smem_per_thread
+    )
+    return (
+        blocks * _round_up(block_size, WARP_SIZE) / WARP_SIZE / _architecture(device).warps_per_sm
+    )
+
+
+def active_blocks(
+    device: Device,
+    kernel: Kernel,
+    block_size: int,
+    dynamic_smem: int = 0,
+    *,
+    smem_per_thread: int = 0,
+) -> int:
+    """The blocks that the whole device runs at once."""
+    if not isinstance(device, Device) or device.sm_count is None:
+        raise HpcdevError("the number of SMs is unknown. Give a Device, or use blocks_per_sm.")
+    blocks = blocks_per_sm(
+        device, kernel, block_size, dynamic_smem, smem_per_thread=smem_per_thread
+    )
+    return device.sm_count * blocks
+
+
+def active_threads(
+    device: Device,
+    kernel: Kernel,
+    block_size: int,
+    dynamic_smem: int = 0,
+    *,
+    smem_per_thread: int = 0,
+) -> int:
+    """The threads that the whole device runs at once."""
+    return block_size * active_blocks(
+        device, kernel, block_size, dynamic_smem, smem_per_thread=smem_per_thread
+    )
+
+
+def best_block_size(
+    device: _Target, kernel: Kernel, dynamic_smem: int = 0, *, smem_per_thread: int = 0
+) -> int:
+    """The largest block size of those that keep the most threads active."""
+    top = min(kernel.max_threads_per_block, MAX_THREADS_PER_BLOCK)
+    sizes = [min(size, top) for size in range(_round_up(top, WARP_SIZE), 0, -WARP_SIZE)]
+    threads, size = max(
+        (
+            size
+            * blocks_per_sm(device, kernel, size, dynamic_smem, smem_per_thread=smem_per_thread),
+            size,
+        )
+        for size in sizes
+    )
+    return size if threads else 0
+
+
+def max_block_size(
+    device: _Target, kernel: Kernel, dynamic_smem: int = 0, *, smem_per_thread: int = 0
+) -> int:
+    """The largest block that can be launched."""
+    for size in range(min(kernel.max_threads_per_block, MAX_THREADS_PER_BLOCK), 0, -1):
+        if blocks_per_sm(device, kernel, size, dynamic_smem, smem_per_thread=smem_per_thread):
+            return size
+    return 0
+
+
+def _architecture(device: _Target) -> Architecture:
+    return architectures.lookup(device.compute_capability if isinstance(device, Device) else device)
+
+
+def _whole(name: str, value: int, least: int = 0) -> int:
+    try:
+        if operator.index(value) >= least:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise SettingsError(f"{name} is {value!r}; expected a whole number from {least} up.")
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def _limits(
+    device: _Target, kernel: Kernel, block_size: int, dynamic_smem: int, smem_per_thread: int
+) -> dict[str, int]:
+    """The blocks that each resource would allow. One that the kernel does not use is left out."""
+    arch, threads = _architecture(device), _whole("block_size", block_size)
+    dynamic = _whole("dynamic_smem", dynamic_smem) + threads * _whole(
+        "smem_per_thread", smem_per_thread
+    )
+    if not 0 < threads <= MAX_THREADS_PER_BLOCK:
+        return {"warps": 0}
+    warps = _round_up(threads, WARP_SIZE) // WARP_SIZE
+    limits = {"warps": arch.warps_per_sm // warps, "blocks": arch.blocks_per_sm}
+    if kernel.registers:
+        limits["registers"] = _register_limit(arch, kernel.registers, warps)
+    if kernel.static_smem or dynamic or arch.reserved_shared_memory:
+        limits["shared memory"] = _shared_memory_limit(arch, kernel, dynamic)
+    return limits
+
+
+def _register_limit(arch: Architecture, registers: int, warps: int) -> int:
+    per_warp = _round_up(registers * WARP_SIZE, 256)
+    too_many = registers > (256 if arch.capability >= (7, 0) else 255)
+    # An SM has four partitions, and a launch is checked as if each got as many warps. 6.0 has
+    # two, but must also pass the check of its family.
+    if too_many or per_warp * _round_up(warps, 4) > arch.registers_per_block:
+        return 0
+    partitions = 2 if arch.capability == (6, 0) else 4
+    return arch.registers_per_sm // partitions // per_warp * partitions // warps
+
+
+def _shared_memory_limit(arch: Architecture, kernel: Kernel, dynamic: int) -> int:
+    allowed = kernel.max_dynamic_smem
+    if allowed is None:
+        allowed = architectures.DEFAULT_SHARED_MEMORY - kernel.static_smem
+    if dynamic > allowed or kernel.static_smem + dynamic > arch.shared_memory_per_block_optin:
+        return 0
+    unit = 128 if arch.capability >= (8, 0) else 256
+    per_block = _round_up(kernel.static_smem + dynamic + arch.reserved_shared_memory, unit)
+    return arch.shared_memory_per_sm // per_block

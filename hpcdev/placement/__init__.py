@@ -1,0 +1,1 @@
+"""Pure functions from settings, a node and its ranks to a plan."""

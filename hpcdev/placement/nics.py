@@ -1,0 +1,38 @@
+"""`nicBinding: nearest`: the GPU's PCIe switch, else its NUMA node, else its socket."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
+
+from hpcdev.node.topology import FABRICS, Nic, Site
+
+
+def choose(nics: Sequence[Nic], sites: list[Site]) -> list[Nic | None]:
+    """A port of the fastest fabric for each rank, given its GPU's site; evenly among the closest."""
+    if not nics:
+        return [None] * len(sites)
+    fastest = max(map(_speed, nics))
+    usable = [nic for nic in nics if _speed(nic) == fastest]
+    closest = {}
+    for site in set(sites):
+        least = min(_distance(site, nic) for nic in usable)
+        closest[site] = [nic for nic in usable if _distance(site, nic) == least]
+    load: Counter[Nic] = Counter()
+    chosen = {}
+    for rank in sorted(range(len(sites)), key=lambda rank: len(closest[sites[rank]])):
+        home = sites[rank].numa or 0
+        chosen[rank] = min(
+            closest[sites[rank]], key=lambda nic: (load[nic], abs((nic.site.numa or 0) - home))
+        )
+        load[chosen[rank]] += 1
+    return [chosen[rank] for rank in range(len(sites))]
+
+
+def _speed(nic: Nic) -> tuple[float, int]:
+    return nic.gbps, FABRICS.index(nic.fabric)
+
+
+def _distance(site: Site, nic: Nic) -> tuple[int, int]:
+    pairs = zip(site.bridges, nic.site.bridges, strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return -shared, site.distance(nic.site.numa, nic.site.socket)

@@ -1,0 +1,43 @@
+"""Lists of numbers as Linux and SLURM write them: `0-3,8`."""
+
+import re
+from collections.abc import Iterable
+
+LARGEST = 65535  # well above any node's CPUs or ranks, and small enough to expand at once
+
+
+def parse(text: str) -> tuple[int, ...]:
+    """Expand `2-4,0` to (2, 3, 4, 0), keeping order and repeats. Raises ValueError."""
+    numbers: list[int] = []
+    for part in re.sub(r"\s*-\s*", "-", " ".join(text.split())).replace(",", " ").split():
+        match = re.fullmatch(r"([0-9]{1,9})(?:\.0+)?(?:-([0-9]{1,9}))?", part)
+        if not match:
+            raise ValueError("expected numbers from 0 up and ranges, such as 0-3,8")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last < first:
+            raise ValueError(f"the range {part} runs backwards; list its numbers one by one")
+        if last > LARGEST or len(numbers) + last - first > LARGEST:
+            raise ValueError(f"the limit is {LARGEST}, for a number and for the list's length")
+        numbers.extend(range(first, last + 1))
+    return tuple(numbers)
+
+
+def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and last number of each ascending run, in the order given."""
+    found: list[tuple[int, int]] = []
+    for number in numbers:
+        if found and found[-1][1] == number - 1:
+            found[-1] = (found[-1][0], number)
+        else:
+            found.append((number, number))
+    return found
+
+
+def join(numbers: Iterable[int]) -> str:
+    """The inverse of `parse`. Sort first to get the kernel's form."""
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in runs(numbers))
+
+
+def from_bits(mask: int) -> frozenset[int]:
+    """The positions of a mask's set bits: 0b101 gives {0, 2}."""
+    return frozenset(i for i, bit in enumerate(reversed(f"{mask:b}")) if bit == "1")

@@ -1,0 +1,1 @@
+"""Settings: one table, and the places that values come from."""

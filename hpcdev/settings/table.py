@@ -1,0 +1,163 @@
+"""Every setting, once. Its variable, flag and keyword are derived from its YAML key."""
+
+import re
+from typing import NamedTuple
+
+from hpcdev import log
+from hpcdev.errors import SettingsError
+from hpcdev.settings import values as v
+from hpcdev.settings.spelling import fold
+
+POLICIES = ("roundRobin", "block", "map", "best", "nearest", "leastUsed", "cpu")
+LAUNCHERS = ("torchrun", "openmpi", "mvapich", "hydra", "jsrun", "flux", "pals", "srun", "pmi")
+
+
+class Setting(NamedTuple):
+    key: str
+    parse: v.Parser
+    default: object
+    help: str
+
+    @property
+    def keyword(self) -> str:
+        return re.sub("([A-Z])", r"_\1", self.key).lower()
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.keyword.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "HPCDEV_" + self.keyword.upper()
+
+
+_policy = v.unless("default", v.choice(*POLICIES))
+_launcher = v.unless(
+    "auto",
+    v.choice(
+        *LAUNCHERS,
+        "mpi",
+        "none",
+        ompi="openmpi",
+        mpich="hydra",
+        intelmpi="hydra",
+        mvapich2="mvapich",
+        slurm="srun",
+    ),
+)
+_visibility = v.choice("all", "only", "first", "localRank")
+_nearest = v.choice("keep", "nearest")
+_count = v.optional(v.positive)
+
+TABLE = (
+    Setting("deviceSelection", _policy, None, f"the policy: {', '.join(POLICIES)}"),
+    Setting("deviceOffset", v.whole, 0, "first index of the window"),
+    Setting("deviceCount", v.unless("all", v.positive), None, "size of the window, or all"),
+    Setting("deviceExclude", v.optional(v.gpu_names), None, "indices, UUIDs or names to leave out"),
+    Setting("deviceMap", v.optional(v.numbers), None, "indices by local rank, as 3,2,1,0"),
+    Setting("deviceRanks", v.unless("all", v.numbers), None, "the local ranks that take a GPU"),
+    Setting("devicesPerRank", v.unless("auto", v.positive), 1, "GPUs for each rank, or auto"),
+    Setting("maxRanksPerDevice", _count, None, "more ranks on one GPU is an error"),
+    Setting("onBusy", v.choice("skip", "fail", "wait"), "skip", "skip, fail or wait"),
+    Setting("waitTimeout", v.seconds, 3600.0, "the longest wait, in seconds"),
+    Setting("onNoDevice", v.choice("fail", "cpu"), "fail", "fail, or cpu to take the host"),
+    Setting("visibility", _visibility, None, "the program's mask: all, only, first or localRank"),
+    Setting("cpuBinding", _nearest, "keep", "keep, or nearest to pin to cores near the GPU"),
+    Setting("coresPerRank", _count, None, "how many cores cpuBinding: nearest gives a rank"),
+    Setting("nicBinding", _nearest, "keep", "keep, or nearest to export the closest NIC"),
+    Setting("reserve", v.boolean, False, "hold the GPUs against other jobs"),
+    Setting("minFreeMemory", v.optional(v.size), None, "a GPU with less (20GiB) counts as busy"),
+    Setting("mps", v.boolean, False, "run the node's ranks under an MPS server"),
+    Setting("lockDir", v.optional(v.path), None, "the directory of the node's shared state"),
+    Setting("launcher", _launcher, None, "read this launcher's variables, not the detected one's"),
+    Setting("localRank", v.optional(v.whole), None, "this rank's number on its node"),
+    Setting("localSize", _count, None, "the number of ranks on this node"),
+    Setting("logLevel", v.choice(*log.LEVELS, warn="warning"), "info", ", ".join(log.LEVELS)),
+    Setting("logDir", v.optional(v.path), None, "also write a log file for each rank there"),
+    Setting("logFormat", v.choice("text", "json"), "text", "text or json"),
+)
+BY_FOLD = {fold(setting.key): setting for setting in TABLE}
+
+
+class Given(NamedTuple):
+    """A parsed value, and where it came from."""
+
+    value: object
+    source: str
+
+
+Layer = dict[str, Given]  # one source's values, by key
+
+
+def parse(setting: Setting, raw: object, source: str) -> Given:
+    try:
+        return Given(setting.parse(raw), source)
+    except ValueError as error:
+        import reprlib
+
+        shown = "" if isinstance(raw, int) and abs(raw) > 2**63 else f" is {reprlib.repr(raw)}"
+        cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
+        raise SettingsError(f"{setting.key}{shown} (from {source}): {cause}") from None
+
+
+class Settings:
+    """The values in force. None stands for `all`, `auto` or not set."""
+
+    device_selection: str
+    device_offset: int
+    device_count: int | None
+    device_exclude: tuple[int | str, ...] | None
+    device_map: tuple[int, ...] | None
+    device_ranks: tuple[int, ...] | None
+    devices_per_rank: int | None
+    max_ranks_per_device: int | None
+    on_busy: str
+    wait_timeout: float
+    on_no_device: str
+    visibility: str | None
+    cpu_binding: str
+    cores_per_rank: int | None
+    nic_binding: str
+    reserve: bool
+    min_free_memory: int | None
+    mps: bool
+    lock_dir: str | None
+    launcher: str | None
+    local_rank: int | None
+    local_size: int | None
+    log_level: str
+    log_dir: str | None
+    log_format: str
+
+    def __init__(self, given: Layer, warnings: list[str]) -> None:
+        self.given = given
+        self.warnings = warnings
+        self.values = {s.key: given[s.key].value if s.key in given else s.default for s in TABLE}
+        self.values["deviceSelection"] = self.values["deviceSelection"] or "roundRobin"
+        for setting in TABLE:
+            setattr(self, setting.keyword, self.values[setting.key])
+
+    def source(self, key: str) -> str:
+        return self.given[key].source if key in self.given else "default"
+
+    def written(self, key: str) -> str:
+        """A value as a user would type it."""
+        value = self.values[key]
+        if value is None:
+            words = {"deviceCount": "all", "deviceRanks": "all", "devicesPerRank": "auto"}
+            return {**words, "launcher": "auto"}.get(key, "none")
+        if isinstance(value, tuple):
+            return ",".join(map(str, value))
+        if isinstance(value, bool):
+            return str(value).lower()
+        if key == "minFreeMemory":
+            return f"{value}B"
+        return f"{value:f}".rstrip("0").rstrip(".") if isinstance(value, float) else str(value)
+
+    def cite(self, key: str) -> str:
+        """`deviceOffset 2 (from params.yaml, line 3)`, for messages."""
+        source = f"from {self.source(key)}" if key in self.given else "the default"
+        return f"{key} {self.written(key)} ({source})"
+
+    def configure_log(self) -> None:
+        log.sink.configure(self.log_level, self.log_format, self.log_dir)
