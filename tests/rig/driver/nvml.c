@@ -1,0 +1,140 @@
+/* A simulated libnvidia-ml.so.1. It lists GPUs in the file's order and ignores the mask. */
+#include "node.h"
+
+enum { NOT_SUPPORTED = 3, NO_PERMISSION, NOT_FOUND = 6, TOO_SMALL, LOST = 15, NEEDS_RESET };
+
+/* `refuses` lists the ends of function names, such as MemoryInfo. */
+static int fault(Gpu gpu, const char *function) {
+    char refused[256];
+    text(gpu, "refuses", refused, sizeof refused);
+    for (char *word = strtok(refused, ","); word; word = strtok(NULL, ","))
+        if (strstr(function, word)) return NOT_SUPPORTED;
+    return 0;
+}
+#define ASK(gpu) if (fault(gpu, __func__)) return fault(gpu, __func__)
+#define FIGURE(function, key) \
+    int nvmlDeviceGet##function(Gpu gpu, unsigned *out) { ASK(gpu); *out = number(gpu, key); return 0; }
+
+int nvmlInitWithFlags(unsigned flags) {
+    load();
+    record("nvml", "-");
+    return number(driver, "nvml_status");
+}
+
+int nvmlShutdown(void) { return 0; }
+const char *nvmlErrorString(int status) { return "simulated error"; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { snprintf(out, size, "580.178.04"); return 0; }
+
+int nvmlDeviceGetCount_v2(unsigned *n) {
+    *n = 0;
+    for (int i = 0; i < count; i++) *n += !is_instance(lines[i]);
+    return 0;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu *gpu) {
+    for (int i = 0; i < count; i++)
+        if (!is_instance(lines[i]) && !index--) return *gpu = lines[i], number(*gpu, "lost") ? LOST : 0;
+    return 2;
+}
+
+int nvmlDeviceGetUUID(Gpu gpu, char *out, unsigned size) { text(gpu, "uuid", out, size); return 0; }
+int nvmlDeviceGetName(Gpu gpu, char *out, unsigned size) { ASK(gpu); text(gpu, "name", out, size); return 0; }
+
+int nvmlDeviceGetPciInfo_v3(Gpu gpu, struct { char legacy[16]; unsigned ids[5]; char bus[32]; } *out) {
+    ASK(gpu);
+    snprintf(out->bus, sizeof out->bus, "0000%.16s", TEXT(gpu, "bus"));
+    return 0;
+}
+
+int nvmlDeviceGetMemoryInfo(Gpu gpu, unsigned long *out) {
+    ASK(gpu);
+    if (number(gpu, "needs_reset")) return NEEDS_RESET;
+    if (number(gpu, "mig")) return NO_PERMISSION;
+    out[0] = number(gpu, "memory"), out[1] = free_memory(gpu), out[2] = out[0] - out[1];
+    return 0;
+}
+
+int nvmlDeviceGetCudaComputeCapability(Gpu gpu, int *major, int *minor) {
+    ASK(gpu);
+    *major = number(gpu, "major"), *minor = number(gpu, "minor");
+    return 0;
+}
+
+FIGURE(NumGpuCores, "cores")
+FIGURE(ComputeMode, "mode")
+FIGURE(CurrPcieLinkWidth, "width")
+FIGURE(UtilizationRates, "utilization")
+
+int nvmlDeviceGetMaxPcieLinkWidth(Gpu gpu, unsigned *out) { ASK(gpu); *out = 16; return 0; }
+
+int nvmlDeviceGetMaxClockInfo(Gpu gpu, int clock, unsigned *out) {
+    ASK(gpu);
+    *out = number(gpu, clock == 2 ? "memory_clock" : "clock");
+    return 0;
+}
+
+int nvmlDeviceGetClockInfo(Gpu gpu, int clock, unsigned *out) {
+    ASK(gpu);
+    *out = clock == 2 ? number(gpu, "memory_clock") : 375;
+    return 0;
+}
+
+int nvmlDeviceGetCurrentClocksEventReasons(Gpu gpu, unsigned long *out) {
+    ASK(gpu);
+    *out = number(gpu, "throttle");
+    return 0;
+}
+
+int nvmlDeviceGetTotalEccErrors(Gpu gpu, int uncorrected, int lifetime, unsigned long *out) {
+    ASK(gpu);
+    *out = uncorrected ? number(gpu, "ecc") : 7;
+    return 0;
+}
+
+int nvmlDeviceGetRemappedRows(Gpu gpu, unsigned *a, unsigned *b, unsigned *pending, unsigned *failed) {
+    ASK(gpu);
+    *a = *b = 0, *pending = number(gpu, "remap_pending"), *failed = number(gpu, "remap_failed");
+    return 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(
+    Gpu gpu, unsigned *n, struct { unsigned pid; unsigned long memory; unsigned ids[2]; } *out) {
+    unsigned pids[MOST], room = *n;
+    ASK(gpu);
+    *n = users(gpu, pids);
+    if (*n > room) return TOO_SMALL;
+    for (unsigned i = 0; i < *n; i++) out[i].pid = pids[i], out[i].memory = CONTEXT_BYTES;
+    return 0;
+}
+
+int nvmlDeviceGetMigMode(Gpu gpu, unsigned *now, unsigned *pending) {
+    *now = *pending = number(gpu, "mig");
+    return number(gpu, "major") < 8 ? NOT_SUPPORTED : 0;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(Gpu gpu, unsigned *n) { *n = 7 * number(gpu, "mig"); return 0; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Gpu board, unsigned slot, Gpu *gpu) {
+    for (int i = 0; i < count; i++)
+        if (has_parent(lines[i], board) && number(lines[i], "slot") == slot) return *gpu = lines[i], 0;
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetAttributes_v2(Gpu gpu, unsigned *out) {
+    *out = number(gpu, "sms");
+    return is_instance(gpu) ? 0 : NOT_SUPPORTED;
+}
+
+static int set_clocks(Gpu gpu, const char *function, unsigned low, unsigned high) {
+    char detail[128];
+    if (fault(gpu, function)) return NOT_SUPPORTED;
+    if (!number(driver, "root")) return NO_PERMISSION;
+    snprintf(detail, sizeof detail, "%.60s:%u-%u", TEXT(gpu, "uuid"), low, high);
+    record(function + strlen("nvmlDevice"), detail);
+    return 0;
+}
+
+int nvmlDeviceSetGpuLockedClocks(Gpu gpu, unsigned a, unsigned b) { return set_clocks(gpu, __func__, a, b); }
+int nvmlDeviceSetMemoryLockedClocks(Gpu gpu, unsigned a, unsigned b) { return set_clocks(gpu, __func__, a, b); }
+int nvmlDeviceResetGpuLockedClocks(Gpu gpu) { return set_clocks(gpu, __func__, 0, 0); }
+int nvmlDeviceResetMemoryLockedClocks(Gpu gpu) { return set_clocks(gpu, __func__, 0, 0); }
