@@ -16,11 +16,15 @@ from hpcdev.errors import SettingsError
 
 MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 100
-MAX_VALUES = 150_000
+MAX_VALUES = 100_000
 MAX_EXPANSION = 20_000
+MAX_KEY = 1024  # YAML's own limit, for a key without `?`
+MAX_DIRECTIVES = 4096  # characters
 
 _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
+
+_Event = tuple[str, int, str | None, str | None]  # kind, line, anchor, text
 
 
 class Node:
@@ -57,53 +61,54 @@ class File:
             )
         self.text = _mend(_decode(data))
         self._budget = MAX_EXPANSION
+        self._walked: set[Node] = set()
 
     def at(self, line: int) -> str:
         return f"{self.path}, line {line}"
 
+    def line_of(self, position: int) -> int:
+        return self.text.count("\n", 0, position) + 1
+
     def documents(self) -> list[Node]:
-        # Tabs alone indent the same at any width. Beside spaces they may not, so try the usual
-        # widths, and accept the file if those that make sense of it agree.
-        tabbed = re.search(r"^ *\t\s*[^\s#]", self.text, re.MULTILINE)
-        widths = (8, 4, 2) if tabbed and re.search(r"^ +[^\s#]", self.text, re.MULTILINE) else (8,)
-        readings, failures = [], []
-        for width in widths:
+        self._limit_directives()
+        unspaced = r"^([ \t]*[A-Za-z_][\w-]*[ \t]*):(?!\s|//|[^\s{]*:(?:\s|$))"
+        spaced = re.sub(unspaced, r"\1: ", self.text, count=MAX_VALUES, flags=re.MULTILINE)
+        try:
+            events = self._with_any_tab_width(spaced)
+        except NotYaml as failure:
+            # What looked like `key:value` may be the second line of a simulation's long text.
+            if spaced == self.text:
+                raise
             try:
-                readings.append(self._events(self.text.expandtabs(width)))
-            except NotYaml as failure:
-                failures.append(failure)
-        if readings and all(reading == readings[0] for reading in readings):
-            return self._compose(readings[0])
-        if tabbed and readings:
-            line = self.text.count("\n", 0, tabbed.end()) + 1
-            raise SettingsError(
-                f"{self.at(line)}: tabs and spaces are mixed, and the nesting depends on how "
-                "wide a tab is. Indent with spaces."
-            )
-        raise failures[0]
+                events = self._events(self.text.expandtabs())
+            except NotYaml:
+                raise failure from None
+        return self._compose(events)
 
     def entries(self, mapping: Node, depth: int = 0) -> list[Entry]:
         """A mapping's own entries, repeats included, then those that `<<` merges in."""
+        again = mapping in self._walked  # through an alias
+        self._walked.add(mapping)
+        self._spend(len(mapping.children) // 2 * again, depth, mapping.line)
         own, merged = [], []
         for key, value in zip(mapping.children[::2], mapping.children[1::2], strict=True):
-            if key.text == "<<":
-                for source in value.children if value.kind == "sequence" else [value]:
-                    self._spend(1 + len(source.children), depth, key.line)
-                    if source.kind == "mapping":
-                        merged.append(self.entries(source, depth + 1))
-            elif key.text and value.kind == "scalar" and value.text is None and ":" in key.text:
-                name, _, text = key.text.partition(":")  # `{deviceOffset:1}` parses as one key
+            name = self._name(key)
+            if name == "<<" and value.kind != "scalar":  # not a simulation's `<<: !include x`
+                merged += self._merged(value, depth, key.line)
+            elif value.kind == "scalar" and value.text is None and ":" in name:
+                name, _, text = name.partition(":")  # `{deviceOffset:1}` parses as one key
                 own.append(Entry(name, Node("scalar", key.line, text), key.line))
-            elif key.text is not None:
-                own.append(Entry(key.text, value, key.line))
+            else:
+                own.append(Entry(name, value, key.line))
+        taken = {entry.key for entry in own} if merged else set()
         for entries in merged:
-            taken = {entry.key for entry in own}
             own += [entry for entry in entries if entry.key not in taken]
+            taken.update(entry.key for entry in entries)
         return own
 
     def plain(self, node: Node, depth: int = 0) -> Any:
         """A node as text, None, lists and dicts."""
-        self._spend(1, depth, node.line)
+        self._spend(1 + len(node.text or "") // 100, depth, node.line)
         if node.kind == "sequence":
             return [self.plain(child, depth + 1) for child in node.children]
         if node.kind == "mapping":
@@ -115,6 +120,24 @@ class File:
             )
         return node.text
 
+    def _name(self, key: Node) -> str:
+        """A key that is no text gets a stand-in, so that it counts as unknown, not as absent."""
+        if key.text is None:
+            return {"scalar": "null", "sequence": "[...]", "mapping": "{...}"}[key.kind]
+        if len(key.text) > MAX_KEY:
+            raise SettingsError(
+                f"{self.at(key.line)}: this key is past the limit of {MAX_KEY} characters. "
+                "Shorten it."
+            )
+        return key.text
+
+    def _merged(self, value: Node, depth: int, line: int) -> list[list[Entry]]:
+        sources = value.children if value.kind == "sequence" else [value]
+        self._spend(sum(1 + len(source.children) // 2 for source in sources), depth, line)
+        if any(source.kind != "mapping" for source in sources):
+            raise SettingsError(f"{self.at(line)}: << merges only mappings, as in `<<: *name`.")
+        return [self.entries(source, depth + 1) for source in sources]
+
     def _spend(self, values: int, depth: int, line: int) -> None:
         self._budget -= values
         if self._budget < 0 or depth > MAX_DEPTH:
@@ -123,13 +146,46 @@ class File:
                 f"{MAX_EXPANSION:,} values or {MAX_DEPTH} levels. Write the values out."
             )
 
-    def _events(self, text: str) -> list[tuple[str, int, str | None, str | None]]:
-        """The parse as a flat list of (kind, line, anchor, text)."""
-        events: list[tuple[str, int, str | None, str | None]] = []
+    def _limit_directives(self) -> None:
+        # libyaml compares each %TAG with all before it, and copies its prefix at every use.
+        total = 0
+        for directive in re.finditer(r"^%TAG.*", self.text, re.MULTILINE):
+            total += len(directive[0])
+            if total > MAX_DIRECTIVES:
+                raise SettingsError(
+                    f"{self.at(self.line_of(directive.start()))}: the %TAG lines are past the "
+                    f"limit of {MAX_DIRECTIVES} characters. Put hpcdev's part in a file of its own."
+                )
+
+    def _with_any_tab_width(self, text: str) -> list[_Event]:
+        # Tabs alone indent the same at any width. Beside spaces they may not, so try the usual
+        # widths, and accept the file if those that make sense of it agree on the nesting.
+        tabbed = "\t" in text and re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)
+        if not (tabbed and re.search(r"^\t* [ \t]*[^\s#]", text, re.MULTILINE)):
+            return self._events(text.expandtabs())
+        readings, failures = [], []
+        for width in (8, 4, 2):
+            try:
+                readings.append(self._events(text.expandtabs(width)))
+            except NotYaml as failure:
+                failures.append(failure)
+        if not readings:
+            raise failures[0]
+        if len({tuple(event[0] for event in reading) for reading in readings}) > 1:
+            line = text.count("\n", 0, tabbed.start()) + 1
+            raise SettingsError(
+                f"{self.at(line)}: tabs and spaces are mixed, and the nesting depends on how "
+                "wide a tab is. Indent with spaces."
+            )
+        return readings[0]
+
+    def _events(self, text: str) -> list[_Event]:
+        """The parse as a flat list."""
+        events: list[_Event] = []
         depth = 0
         try:
-            for event in yaml.parse(text, Loader=_Loader):
-                line = event.start_mark.line + 1
+            for count, event in enumerate(yaml.parse(text, Loader=_Loader)):
+                line = event.start_mark.line + 1 if event.start_mark else 1
                 if isinstance(event, yaml.ScalarEvent):
                     null = not event.style and event.value in _NULLS
                     events.append(("scalar", line, event.anchor, None if null else event.value))
@@ -142,7 +198,7 @@ class File:
                 elif isinstance(event, yaml.CollectionEndEvent):
                     events.append(("end", 0, None, None))
                     depth -= 1
-                if depth > MAX_DEPTH or len(events) > MAX_VALUES:
+                if depth > MAX_DEPTH or count > MAX_VALUES:
                     raise SettingsError(
                         f"{self.at(line)}: past the limit of {MAX_DEPTH} levels of nesting or "
                         f"{MAX_VALUES:,} values. Put hpcdev's part in a file of its own."
@@ -158,13 +214,13 @@ class File:
             ) from None
         except (yaml.YAMLError, ValueError, OverflowError) as error:
             # libyaml's strings are decoded late, so a bad escape arrives as a ValueError.
-            control = re.search(r"[^\n\t -~\xa0-\ufffd\U00010000-\U0010ffff]", text)
+            control = re.search(r"[\0-\x08\x0b-\x1f\x7f]", text)
             line = text.count("\n", 0, control.start()) + 1 if control else 1
             cause = f"it has the control character {control[0]!a}" if control else str(error)
             raise NotYaml(f"{self.at(line)}: not valid YAML: {cause}. Is it text?") from None
         return events
 
-    def _compose(self, events: list[tuple[str, int, str | None, str | None]]) -> list[Node]:
+    def _compose(self, events: list[_Event]) -> list[Node]:
         stack = [Node("sequence", 0)]
         anchors: dict[str | None, Node] = {}
         for kind, line, anchor, text in events:
@@ -216,10 +272,13 @@ def _decode(data: bytes) -> str:
 
 
 def _mend(text: str) -> str:
-    """Undo what editors and pasting do, and add the space that `key:value` lacks."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    """Undo what editors and pasting do."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\f", "").rstrip("\x1a")
     if not text.isascii():
-        text = re.sub("[\ufeff\u200b]", "", text)
-        text = re.sub("[\x85\xa0\u2009\u2028\u2029\u202f]", " ", text)
-    unspaced = r"^([ \t]*[A-Za-z_][\w-]*[ \t]*):(?!\s|//|[^\s{]*:(?:\s|$))"
-    return re.sub(unspaced, r"\1: ", text, flags=re.MULTILINE)
+        for invisible in "\ufeff\u200b":
+            text = text.replace(invisible, "")
+        for space in "\x85\xa0\u2009\u2028\u2029\u202f":
+            text = text.replace(space, " ")
+        # Text that was encoded twice has these, and YAML forbids them even in a comment.
+        text = re.sub("[\x80-\x9f\ufffe\uffff]+", "\ufffd", text)
+    return text

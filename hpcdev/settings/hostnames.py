@@ -7,26 +7,49 @@ _RANGES = re.compile(r"\[([0-9]{1,9}(?:-[0-9]{1,9})?(?:,[0-9]{1,9}(?:-[0-9]{1,9}
 
 
 def matches(patterns: str, host: str) -> bool:
-    """Whether the full or the short name fits one of `gpu[01-16],fat-*`."""
+    """Whether the full or the short name fits one of `gpu[01-16],fat-*`. Raises ValueError."""
     names = {host.lower(), host.lower().partition(".")[0]}
-    each = re.findall(r"(?:\[[^][]*\]|[^,\s])+", patterns.lower())
-    return any(_fits(pattern, name) for pattern in each for name in names)
+    return any(_fits(pattern, name) for pattern in _split(patterns.lower()) for name in names)
+
+
+def _split(patterns: str) -> list[str]:
+    """Refuse what fits no host, or a slip would leave its hosts without their settings."""
+    each = ["".join(one.split()) for one in re.findall(r"(?:\[[^][]*\]|[^,\s])+", patterns)]
+    if not each:
+        raise ValueError("it is empty")
+    for pattern in each:
+        if odd := re.search(
+            r"[^\w.*?-]", re.sub(r"\[!?[a-z0-9]+(?:[,-][a-z0-9]+)*\]", "", pattern)
+        ):
+            raise ValueError(f"the {odd[0]!r} is out of place")
+        for bracket in re.findall(r"\[!?([^]]*)\]", pattern):
+            for first, last in re.findall(r"(?<![0-9])([0-9]{1,9})-([0-9]{1,9})", bracket):
+                if int(first) > int(last):
+                    raise ValueError(f"the range {first}-{last} runs backwards")
+            if re.search(r"[0-9]{2}|,", bracket) and not _RANGES.fullmatch(f"[{bracket}]"):
+                raise ValueError(f"[{bracket[:80]}] is no list of numbers and ranges")
+    return each
+
+
+def _wildcard(name: str, pattern: str) -> bool:
+    # fnmatch compiles a regular expression, which a plain name can do without.
+    return name == pattern if set(pattern).isdisjoint("*?[") else fnmatchcase(name, pattern)
 
 
 def _fits(pattern: str, name: str) -> bool:
     # To fnmatch, [01-16] would be one character out of 0, 1 and 6.
     rests = {name}
-    while bracket := _RANGES.search(pattern):
+    while rests and (bracket := _RANGES.search(pattern)):
         head, pattern = pattern[: bracket.start()], pattern[bracket.end() :]
         rests = {
             rest[end:]
             for rest in rests
             for start in range(len(rest))
-            if fnmatchcase(rest[:start], head)
+            if rest[start].isdigit() and _wildcard(rest[:start], head)
             for end in range(start + 1, min(start + 9, len(rest)) + 1)
             if _listed(rest[start:end], bracket[1])
         }
-    return any(fnmatchcase(rest, pattern) for rest in rests)
+    return any(_wildcard(rest, pattern) for rest in rests)
 
 
 def _listed(digits: str, listing: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hpcdev.errors import SettingsError
-from hpcdev.settings import parameters
+from hpcdev.settings import parameters, values
 from hpcdev.settings.spelling import fold, suggest, within
 from hpcdev.settings.table import BY_FOLD, TABLE, Given, Layer, Settings, parse
 
@@ -24,12 +24,22 @@ def resolve(host: str, config: Config = None, strongest: Layer | None = None) ->
     given: Layer = {}
     for layer in layers:
         given |= layer
-        _settle_map(given, layer)
+    given.pop("deviceSelection", None)
+    if policy := _policy(layers):
+        given["deviceSelection"] = policy
     settings = Settings(given, warnings)
     if settings.device_selection == "map" and not settings.device_map:
         raise SettingsError(
             f"{settings.cite('deviceSelection')} needs a deviceMap, such as 3,2,1,0."
         )
+    if settings.device_selection == "map":
+        strength = {key: number for number, layer in enumerate(layers) for key in layer}
+        warnings += [
+            f"{settings.cite(key)} does nothing beside {settings.cite('deviceMap')}. "
+            "Set deviceMap to none."
+            for key in ("deviceOffset", "deviceCount")
+            if strength.get(key, 0) > strength["deviceMap"] and settings.values[key]
+        ]
     if settings.cores_per_rank and settings.cpu_binding == "keep":
         warnings.append(
             f"{settings.cite('coresPerRank')} does nothing without cpuBinding: nearest."
@@ -55,7 +65,11 @@ def _file_layers(config: object, variable: str, host: str, warnings: list[str]) 
     if isinstance(config, Mapping):
         return parameters.from_mapping(config, host, warnings)
     if isinstance(config, str | os.PathLike):
-        return parameters.from_file(os.path.expanduser(os.fsdecode(config)), host, warnings)
+        try:
+            path = values.path(config)
+        except ValueError as error:
+            raise SettingsError(f"cannot read the parameter file: {error}.") from None
+        return parameters.from_file(path, host, warnings)
     if config is not None:
         raise SettingsError(
             f"expected the path of a parameter file or a mapping, not {type(config).__name__}. "
@@ -86,16 +100,23 @@ def _variables() -> Layer:
     return layer
 
 
-def _settle_map(given: Layer, layer: Layer) -> None:
+def _policy(layers: list[Layer]) -> Given | None:
     """A deviceMap implies `map`, until a stronger source names another policy or empties it."""
-    mapped, policy = layer.get("deviceMap"), layer.get("deviceSelection")
-    if mapped and mapped.value:
-        if policy and policy.value not in (None, "map", "cpu"):
-            raise SettingsError(
-                f"deviceMap (from {mapped.source}) and deviceSelection {policy.value} "
-                f"(from {policy.source}) contradict each other. Keep one."
-            )
-        if not policy or policy.value is None:
-            given["deviceSelection"] = Given("map", mapped.source)
-    elif mapped and not policy and given.get("deviceSelection", mapped).value == "map":
-        del given["deviceSelection"]
+    policy = unmapped = None
+    for layer in layers:
+        mapped, named = layer.get("deviceMap"), layer.get("deviceSelection")
+        if named:
+            policy = named
+        if mapped and mapped.value:
+            if not named or named.value is None:
+                policy = Given("map", mapped.source)
+            elif named.value not in ("map", "cpu"):
+                raise SettingsError(
+                    f"deviceMap (from {mapped.source}) and deviceSelection {named.value} "
+                    f"(from {named.source}) contradict each other. Keep one."
+                )
+        elif mapped and not named:
+            policy = unmapped
+        if policy and policy.value != "map":
+            unmapped = policy
+    return policy

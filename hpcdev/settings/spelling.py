@@ -10,7 +10,7 @@ def fold(name: str) -> str:
 
 def within(a: str, b: str, edits: int) -> bool:
     """Whether so many insertions, deletions, changes or swaps of neighbours turn a into b."""
-    if abs(len(a) - len(b)) > edits:
+    if abs(len(a) - len(b)) > edits or len(set(a) ^ set(b)) > 2 * edits:
         return False
     while a and b and a[0] == b[0]:
         a, b = a[1:], b[1:]

@@ -93,11 +93,17 @@ def parse(setting: Setting, raw: object, source: str) -> Given:
     try:
         return Given(setting.parse(raw), source)
     except ValueError as error:
-        import reprlib
-
-        shown = "" if isinstance(raw, int) and abs(raw) > 2**63 else f" is {reprlib.repr(raw)}"
         cause = str(error) if str(error).endswith((".", "?")) else f"{error}."
-        raise SettingsError(f"{setting.key}{shown} (from {source}): {cause}") from None
+        raise SettingsError(f"{setting.key}{_shown(raw)} (from {source}): {cause}") from None
+
+
+def _shown(raw: object) -> str:
+    import reprlib
+
+    try:
+        return "" if raw is None else f" is {reprlib.repr(raw)}"
+    except ValueError:  # Python refuses to print a number of thousands of digits
+        return ""
 
 
 class Settings:

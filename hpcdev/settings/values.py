@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hpcdev import ranges
 from hpcdev.settings.spelling import fold, suggest
@@ -10,13 +10,16 @@ from hpcdev.settings.spelling import fold, suggest
 Parser = Callable[[object], object]
 
 MAX_LENGTH = 8192
+MAX_EXCLUDED_INDEX = 255
 
 
 def text(value: object) -> str:
     if value is None:
         raise ValueError("the value is missing")
-    if isinstance(value, list | tuple | dict | set):
+    if isinstance(value, list | tuple | dict):
         raise ValueError("expected a single value")
+    if not (isinstance(value, str) or hasattr(value, "__float__")):  # NumPy's numbers have it
+        raise ValueError(f"expected text or a number, not {type(value).__name__}")
     if isinstance(value, int) and abs(value) > 2**63:
         raise ValueError("the number is too large")
     written = str(value).strip()
@@ -46,6 +49,8 @@ def unless(word: str, parse: Parser) -> Parser:
         try:
             return parse(value)
         except ValueError as error:
+            if str(error).endswith((".", "?")):  # it already says what to write
+                raise
             raise ValueError(f"{error}, or '{word}'") from None
 
     return parse_or_none
@@ -55,8 +60,9 @@ def optional(parse: Parser) -> Parser:
     """Let an empty value, or `none`, undo what a weaker source set."""
 
     def parse_or_none(value: object) -> object:
-        empty = value is None or (isinstance(value, str) and value.strip().lower() in ("", "none"))
-        return None if empty else parse(value)
+        empty = isinstance(value, list | tuple) and not value
+        word = isinstance(value, str) and value.strip().lower() in ("", "none", "[]")
+        return None if value is None or empty or word else parse(value)
 
     return parse_or_none
 
@@ -74,19 +80,22 @@ def choice(*names: str, **aliases: str) -> Parser:
 
 
 def boolean(value: object) -> bool:
-    word = fold(text(value))
+    word = text(value).lower().removesuffix(".0")
     if word not in ("true", "yes", "on", "y", "1", "false", "no", "off", "n", "0"):
         raise ValueError("expected true or false")
     return word in ("true", "yes", "on", "y", "1")
 
 
 def _items(value: object) -> list[str]:
-    if isinstance(value, list | tuple | range):
-        if len(value) > ranges.LARGEST:
+    if getattr(value, "ndim", 0) and hasattr(value, "tolist"):
+        value = value.tolist()  # str() would leave out the middle of a long NumPy array
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        items = [text(item) for _, item in zip(range(ranges.LARGEST + 1), value, strict=False)]
+        if len(items) > ranges.LARGEST:
             raise ValueError(f"longer than the limit of {ranges.LARGEST} entries")
-        return [text(item) for item in value]
+        return items
     written = text(value)
-    if written.startswith("[") and written.endswith("]"):
+    if written.startswith("[") and written.find("]") == len(written) - 1:
         written = written[1:-1]
     return [item.strip() for item in written.split(",") if item.strip()]
 
@@ -100,14 +109,24 @@ def numbers(value: object) -> tuple[int, ...]:
 
 def gpu_names(value: object) -> tuple[int | str, ...]:
     """Indices, and text that stands for a UUID, a bus id or a model."""
-    items = [item for item in _items(value) if item]
-    names = [item for item in items if not re.fullmatch(r"[-+0-9.\s]+", item)]
-    indices = ranges.parse(",".join(item for item in items if item not in names))
+    listed, names = [], []
+    for quoted in _items(value):
+        item = quoted.strip("'\"\u2018\u2019\u201c\u201d")
+        # A name that fits no GPU excludes nothing, so a mistyped list must not pass for one.
+        if re.search(r"[A-Za-z*?]|:[0-9]{2}\.[0-9]$", item):
+            names.append(item)
+        else:
+            listed.append(item)
+    indices = ranges.parse(",".join(listed))
+    if (top := max(indices, default=0)) > MAX_EXCLUDED_INDEX:
+        raise ValueError(f'no GPU has the index {top}. For a model, write "*{top}*"')
     return (*indices, *names)
 
 
 def path(value: object) -> str:
     written = os.fsdecode(value) if isinstance(value, os.PathLike) else text(value)
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("expected a path")
     if "\0" in written:
         raise ValueError("a path cannot hold a NUL character")
     os.fsencode(written)  # a lone surrogate raises a ValueError here rather than in open()
@@ -132,7 +151,9 @@ def size(value: object) -> int:
 
 
 def seconds(value: object) -> float:
-    units = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+    units = {"": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+    units |= {"h": 3600, "hour": 3600, "d": 86400, "day": 86400}
+    units |= {f"{name}s": factor for name, factor in units.items() if len(name) > 1}
     match = re.fullmatch(_AMOUNT, text(value).lower())
     if not match or match[2] not in units:
         raise ValueError("expected seconds, or a time such as 90s, 10m or 2h")
