@@ -38,11 +38,11 @@ class Kernel:
     max_dynamic_smem: int | None = None  # None: no opt-in, so 48 KiB less the static part
 
     def __post_init__(self) -> None:
-        _whole("registers", self.registers)
-        _whole("static_smem", self.static_smem)
-        _whole("max_threads_per_block", self.max_threads_per_block, least=1)
+        least = {"registers": 0, "static_smem": 0, "max_threads_per_block": 1}
         if self.max_dynamic_smem is not None:
-            _whole("max_dynamic_smem", self.max_dynamic_smem)
+            least["max_dynamic_smem"] = 0
+        for name in least:  # as plain ints: NumPy's small ones would overflow
+            object.__setattr__(self, name, _whole(name, getattr(self, name), least[name]))
 
     @classmethod
     def from_function(cls, function: Any) -> "Kernel":
@@ -99,9 +99,7 @@ def warp_occupancy(
     blocks = blocks_per_sm(
         device, kernel, block_size, dynamic_smem, smem_per_thread=smem_per_thread
     )
-    return (
-        blocks * _round_up(block_size, WARP_SIZE) / WARP_SIZE / _architecture(device).warps_per_sm
-    )
+    return blocks * _warps(int(block_size)) / _architecture(device).warps_per_sm
 
 
 def active_blocks(
@@ -130,33 +128,32 @@ def active_threads(
     smem_per_thread: int = 0,
 ) -> int:
     """The threads that the whole device runs at once."""
-    return block_size * active_blocks(
+    blocks = active_blocks(
         device, kernel, block_size, dynamic_smem, smem_per_thread=smem_per_thread
     )
+    return blocks * int(block_size)
 
 
 def best_block_size(
     device: _Target, kernel: Kernel, dynamic_smem: int = 0, *, smem_per_thread: int = 0
 ) -> int:
     """The largest block size of those that keep the most threads active."""
-    top = min(kernel.max_threads_per_block, MAX_THREADS_PER_BLOCK)
-    sizes = [min(size, top) for size in range(_round_up(top, WARP_SIZE), 0, -WARP_SIZE)]
-    threads, size = max(
-        (
-            size
-            * blocks_per_sm(device, kernel, size, dynamic_smem, smem_per_thread=smem_per_thread),
-            size,
-        )
-        for size in sizes
-    )
-    return size if threads else 0
+
+    def threads(size: int) -> int:
+        blocks = blocks_per_sm(device, kernel, size, dynamic_smem, smem_per_thread=smem_per_thread)
+        return size * blocks
+
+    top = _launch_bound(kernel)
+    sizes = [min(warps * WARP_SIZE, top) for warps in range(_warps(top), 0, -1)]
+    best = max(sizes, key=threads)  # the first of equals, so the largest
+    return best if threads(best) else 0
 
 
 def max_block_size(
     device: _Target, kernel: Kernel, dynamic_smem: int = 0, *, smem_per_thread: int = 0
 ) -> int:
     """The largest block that can be launched."""
-    for size in range(min(kernel.max_threads_per_block, MAX_THREADS_PER_BLOCK), 0, -1):
+    for size in range(_launch_bound(kernel), 0, -1):
         if blocks_per_sm(device, kernel, size, dynamic_smem, smem_per_thread=smem_per_thread):
             return size
     return 0
@@ -164,6 +161,23 @@ def max_block_size(
 
 def _architecture(device: _Target) -> Architecture:
     return architectures.lookup(device.compute_capability if isinstance(device, Device) else device)
+
+
+def _checked(kernel: Kernel) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise SettingsError(
+            f"expected a Kernel, not {type(kernel).__name__}. For a loaded kernel, use "
+            "Kernel.from_function."
+        )
+    return kernel
+
+
+def _launch_bound(kernel: Kernel) -> int:
+    return min(_checked(kernel).max_threads_per_block, MAX_THREADS_PER_BLOCK)
+
+
+def _warps(threads: int) -> int:
+    return _round_up(threads, WARP_SIZE) // WARP_SIZE
 
 
 def _whole(name: str, value: int, least: int = 0) -> int:
@@ -183,13 +197,13 @@ def _limits(
     device: _Target, kernel: Kernel, block_size: int, dynamic_smem: int, smem_per_thread: int
 ) -> dict[str, int]:
     """The blocks that each resource would allow. One that the kernel does not use is left out."""
-    arch, threads = _architecture(device), _whole("block_size", block_size)
-    dynamic = _whole("dynamic_smem", dynamic_smem) + threads * _whole(
-        "smem_per_thread", smem_per_thread
-    )
+    arch, kernel = _architecture(device), _checked(kernel)
+    threads = _whole("block_size", block_size)
+    dynamic = _whole("dynamic_smem", dynamic_smem)
+    dynamic += threads * _whole("smem_per_thread", smem_per_thread)
     if not 0 < threads <= MAX_THREADS_PER_BLOCK:
         return {"warps": 0}
-    warps = _round_up(threads, WARP_SIZE) // WARP_SIZE
+    warps = _warps(threads)
     limits = {"warps": arch.warps_per_sm // warps, "blocks": arch.blocks_per_sm}
     if kernel.registers:
         limits["registers"] = _register_limit(arch, kernel.registers, warps)

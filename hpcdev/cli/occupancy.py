@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> int:
     if options.json:
         output.print_json(result)
     else:
-        _draw(result)
+        _draw(result, options)
     return 0
 
 
@@ -98,7 +98,7 @@ def _calculate(device: Device, options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _draw(result: dict[str, Any]) -> None:
+def _draw(result: dict[str, Any], options: argparse.Namespace) -> None:
     output.print_table(
         ["block", "blocks/SM", "occupancy", "", "limited by"],
         [
@@ -112,19 +112,34 @@ def _draw(result: dict[str, Any]) -> None:
             for row in result["curve"]
         ],
     )
+    output.print_text("\n" + "\n".join(_summary(result, options)))
+
+
+def _summary(result: dict[str, Any], options: argparse.Namespace) -> list[str]:
+    arch, largest, blocks = result["arch"], result["max_block_size"], result["blocks_per_sm"]
+    if not largest:
+        return [f"{arch}: the kernel does not fit. {_why_not(arch, options)}"]
     lines = [
-        f"{result['arch']}: best block size {result['best_block_size']}, largest {result['max_block_size']}."
+        f"{arch}: best block size {result['best_block_size']}, largest {largest}.",
+        f"At {result['block_size']} threads: {blocks} block{'s' * (blocks != 1)} an SM, "
+        f"{result['occupancy']:.0%} occupancy, limited by {', '.join(result['limited_by'])}.",
     ]
-    if not result["max_block_size"]:
-        lines = [
-            f"{result['arch']}: the kernel does not fit. Past 48 KiB it needs --max-dynamic-smem."
-        ]
-    lines.append(
-        f"At {result['block_size']} threads: {result['blocks_per_sm']} blocks an SM, "
-        f"{result['occupancy']:.0%} occupancy, limited by {', '.join(result['limited_by'])}."
-    )
-    if "active_blocks" in result:
+    if result["block_size"] > largest:  # like the driver's, the figure ignores the launch bound
+        lines.append(f"A block of {result['block_size']} threads cannot be launched.")
+    elif "active_blocks" in result:
         lines.append(
-            f"On the whole device: {result['active_blocks']} blocks, {result['active_threads']} threads."
+            f"On the whole device: {result['active_blocks']} blocks, "
+            f"{result['active_threads']} threads."
         )
-    output.print_text("\n" + "\n".join(lines))
+    return lines
+
+
+def _why_not(arch: str, options: argparse.Namespace) -> str:
+    if not occupancy.blocks_per_sm(arch, occupancy.Kernel(options.registers), 1):
+        return "A thread cannot have so many registers."
+    most = architectures.lookup(arch).shared_memory_per_block_optin
+    if options.static_smem + options.dynamic_smem + options.smem_per_thread > most:
+        return f"A block can have at most {most} bytes of shared memory."
+    if options.max_dynamic_smem is None:
+        return "Past 48 KiB of shared memory it needs --max-dynamic-smem."
+    return "Its dynamic shared memory is more than --max-dynamic-smem."

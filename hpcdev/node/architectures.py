@@ -74,13 +74,15 @@ def cores_per_sm(capability: Capability | None) -> int | None:
     return KNOWN[capability].cores_per_sm if capability in KNOWN else None
 
 
-def lookup(name: Capability | str | None) -> Architecture:
+def lookup(name: Capability | list[int] | str | None) -> Architecture:
     """The architecture of (8, 0), `8.0`, `sm_80` or `sm_90a`."""
-    capability = name
+    capability: object = name
     if isinstance(name, str):
         match = re.fullmatch(r"(?:sm|compute)?_?([0-9]{1,2})\.?([0-9])[af]?", name.strip().lower())
         capability = (int(match[1]), int(match[2])) if match else None
-    if not isinstance(capability, tuple) or capability not in KNOWN:
+    elif isinstance(name, list):  # as it comes back from JSON
+        capability = tuple(name)
+    if not isinstance(capability, tuple) or capability not in list(KNOWN):  # it may not hash
         known = ", ".join(f"sm_{major}{minor}" for major, minor in sorted(KNOWN))
         raise SettingsError(f"the compute capability {name!r} is unknown. Known are {known}.")
     return KNOWN[capability]

@@ -64,7 +64,7 @@ class Device:
 
 
 def from_gpu(index: int, gpu: Gpu, more: dict[str, Any]) -> Device:
-    fields = {
+    fields: dict[str, Any] = {
         "name": gpu.name,
         "uuid": gpu.uuid or None,
         "pci_bus_id": gpu.bus_id,
