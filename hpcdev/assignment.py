@@ -1,12 +1,11 @@
-"""The path that `bind`, `run` and `check` share: observe, decide, apply, report."""
+"""The path that `bind`, `run` and `check` share: observe, decide, apply."""
 
 import os
 import sys
-import zlib
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from hpcdev import log, observation, ranges
+from hpcdev import agreement, log, observation
 from hpcdev.apply import environment
 from hpcdev.apply.acquire import Acquired, Acquirer
 from hpcdev.apply.context import Context
@@ -16,10 +15,9 @@ from hpcdev.job import handover, launch, mpi
 from hpcdev.job.handover import Handover
 from hpcdev.job.launchers import Job
 from hpcdev.job.team import Team
-from hpcdev.node import cuda, host, mask, survey
+from hpcdev.node import cuda, mask, survey
 from hpcdev.node.gpu import Gpu
 from hpcdev.placement import plan
-from hpcdev.placement.plan import Request
 from hpcdev.settings.table import Settings
 
 if TYPE_CHECKING:
@@ -41,9 +39,11 @@ class Assignment:
         self.settings = settings
         self._handed = handed or handover.read(job)
         self.job = self._handed.restore(job) if self._handed else job
-        self._command, self._collective = command, collective
+        self._agreement = agreement.Agreement(settings, self.job, self._handed, collective)
+        self._command = command
         self._visibility = settings.visibility or ("all" if command is None else "only")
-        self._cuda_had_started = command is None and self._wants_cuda() and cuda.started()
+        minds_cuda = settings.device_selection != "cpu" or self._visibility != "all"
+        self._cuda_had_started = command is None and minds_cuda and cuda.started()
         self._undo = ExitStack()
         self._ledger: Ledger | None = None
         self._lease: int | None = None
@@ -59,7 +59,7 @@ class Assignment:
         self.settings.configure_log()
         for warning in self.settings.warnings:
             log.warning(warning)
-        team = self._team()
+        team = self._agreement.team()
         try:
             self._steps(team)
         except BaseException as error:
@@ -70,14 +70,14 @@ class Assignment:
 
     def _steps(self, team: Team) -> None:
         settings = self.settings
-        self._own_mps = self._needs_own_mps()
+        self.own_mps = self._needs_own_mps()
         self.seen = observation.observe(settings, self.job, self._handed, self._in_process())
         for warning in self.seen.warnings:
             log.warning(warning)
         served = None
         if self.seen.gpus:
             self._acquire(team)
-            served = self._join_mps(team) if self._own_mps else None
+            served = self._join_mps(team) if self.own_mps else None
         self._choose_mask(served)
         if "nearest" in (settings.cpu_binding, settings.nic_binding):
             self._place(team)
@@ -88,58 +88,6 @@ class Assignment:
     def release(self) -> None:
         """Free the context and the holds. The MPS lease lasts: CUDA stays that server's client."""
         self._undo.close()
-
-    # Who has to agree
-
-    def _wants_cuda(self) -> bool:
-        return self.settings.device_selection != "cpu" or self._visibility != "all"
-
-    def _reason_to_agree(self) -> str | None:
-        """The setting that makes the node's ranks decide together, if any."""
-        settings, policy = self.settings, self.settings.device_selection
-        if self._handed and self._handed.same_rank:
-            return None
-        reasons = {
-            "reserve": settings.reserve,
-            "minFreeMemory": settings.min_free_memory,
-            "deviceSelection": policy == "leastUsed"
-            or (policy == "nearest" and settings.cpu_binding == "keep"),
-            # Two waiting jobs could each hold half of what the other needs.
-            "onBusy": settings.on_busy == "wait" and self.job.local_size,
-        }
-        return next((key for key, applies in reasons.items() if applies), None)
-
-    def _members(self) -> list[int]:
-        return plan.takers(self.settings, self.job.local_size or 0)
-
-    def _team(self) -> Team:
-        """It costs nothing until its first exchange."""
-        settings, job = self.settings, self.job
-        may_talk = self._reason_to_agree() or settings.mps or settings.cpu_binding == "nearest"
-        if not (may_talk and observation.wants_gpu(settings, job) and len(self._members()) > 1):
-            return Team(job.local_rank or 0)
-        collective = self._collective
-        overridden = settings.local_rank is not None or settings.local_size is not None
-        if collective and collective.numbers_the_node and not overridden:
-            return mpi.NodeTeam(collective, self._members())
-        from hpcdev.job import meeting
-
-        return meeting.Meeting(
-            job.known_local_rank(),
-            self._members(),
-            self._launch(),
-            settings.lock_dir,
-            limit=min(max(settings.wait_timeout, 5), meeting.ARRIVAL_LIMIT),
-            awaited=bool(self._reason_to_agree() or settings.mps),
-        )
-
-    def _launch(self) -> str:
-        handed = self._handed
-        if handed and handed.same_rank and handed.launches and self.job.local_size != 1:
-            return handed.launches[-1]
-        if self._collective and self._collective.numbers_the_node and self.job.launcher == "pmi":
-            return self._collective.launch
-        return launch.identity(self.job)
 
     # Observe and decide
 
@@ -158,21 +106,23 @@ class Assignment:
         """Whether CUDA may start at once, because no mask will have to be set first."""
         if self._command is not None or not observation.wants_gpu(self.settings, self.job):
             return False
-        plain = self._visibility == "all" and not self._own_mps
+        plain = self._visibility == "all" and not self.own_mps
         return self._cuda_had_started or (plain and not survey.may_have_mig())
 
     def _acquire(self, team: Team) -> None:
         settings, seen = self.settings, self.seen
         request = observation.request(settings, self.job, seen)
-        reason = self._reason_to_agree()
+        reason = self._agreement.reason
         if reason and self.job.local_size is None and not seen.assigned:
             raise plan.unknown_size(settings.cite(reason))
         together = bool(reason and self.job.local_size)
         if together:
-            request = _with_peers(request, team)
+            request = agreement.with_peers(request, team)
         outer = seen.handed.launches if seen.handed else ()
         program = os.path.basename(self._command or (sys.argv or [""])[0])
-        ledger = Ledger(self._launch(), request.local_rank, f"{launch.label()}\n{program}")
+        ledger = Ledger(
+            self._agreement.launch(), request.local_rank, f"{launch.label()}\n{program}"
+        )
         self._ledger = ledger
         self._undo.callback(ledger.close)
         if settings.reserve or not (seen.adopting and outer):  # else the wrapper's holds do
@@ -183,7 +133,7 @@ class Assignment:
             ledger,
             together=together,
             own_launches=outer,
-            own_mps=self._own_mps,
+            own_mps=self.own_mps,
             adopting=seen.adopting,
         ).acquire()
         self.own = [seen.gpus[index] for index in self.acquired.row]
@@ -225,12 +175,8 @@ class Assignment:
             return
         self.shown = shown
         self.variables |= environment.mask_variables(shown, by_uuid=served is not None)
-        everything = ",".join(map(str, range(len(gpus))))
-        if (
-            visibility == "all"
-            and mask.current() is None
-            and self.variables[mask.VARIABLE] == everything
-        ):
+        unchanged = self.variables[mask.VARIABLE] == ",".join(map(str, range(len(gpus))))
+        if unchanged and visibility == "all" and mask.current() is None:
             del self.variables[mask.VARIABLE]
 
     def _place(self, team: Team) -> None:
@@ -240,9 +186,7 @@ class Assignment:
         settings, seen = self.settings, self.seen
         if not self.own and settings.device_selection != "cpu" and not seen.warnings:
             return  # outside deviceRanks, a rank is not counted and keeps its CPUs
-        pin = settings.cpu_binding == "nearest" and not (
-            seen.handed and seen.adopting and seen.handed.pinned
-        )
+        pin = settings.cpu_binding == "nearest" and not seen.already_pinned
         if pin and self.job.local_size is None:
             raise plan.unknown_size(settings.cite("cpuBinding"))
         me = self.job.known_local_rank()
@@ -300,55 +244,13 @@ class Assignment:
         if self._lease is not None:
             os.set_inheritable(self._lease, True)
         share = self.locality.share if self.locality else None
-        pinned = bool(
-            share or (self.seen.handed and self.seen.adopting and self.seen.handed.pinned)
-        )
+        pinned = bool(share) or self.seen.already_pinned
         ordinals = [(self.shown or []).index(gpu) for gpu in self.own]
         uuids = [gpu.uuid for gpu in self.own]
         variables = self.variables | handover.variables(self.job, uuids, ordinals, launches, pinned)
         if share and not os.environ.get("OMP_NUM_THREADS"):
             variables["OMP_NUM_THREADS"] = str(len(share.cores))
         return variables | environment.for_containers(variables)
-
-    # Report
-
-    def report(self) -> None:
-        """One line: the target, and why. It is a warning where the rank did not get its wish."""
-        share = self.locality.share if self.locality else None
-        acquired = self.acquired
-        if acquired is None:
-            target, why = f"host target ({host.describe()})", [self.seen.host_because or ""]
-        else:
-            pairs = zip(acquired.row, self.own, strict=True)
-            target = " and ".join(f"GPU {index} ({gpu.describe()})" for index, gpu in pairs)
-            why = [acquired.why]
-            why += [f"skipped GPU {i}, which is {reason}" for i, reason in acquired.skipped.items()]
-            sharers = sum(acquired.row[0] in row for row in acquired.rows.values())
-            if sharers > 1:
-                why.append(f"{sharers} ranks on it")
-        if self.settings.mps and self.own:
-            why.append(
-                "under its own MPS server" if self._own_mps else "under the running MPS server"
-            )
-        if share:
-            why.append(
-                f"CPUs {ranges.join(share.cpus)}" + (f": {share.note}" if share.note else "")
-            )
-        if self.locality and self.locality.nic:
-            why.append(f"NIC {self.locality.nic.name}")
-        unhappy = (acquired and acquired.skipped) or (share and share.note)
-        log.record("warning" if unhappy else "info", f"{target}: {'; '.join(why)}")
-
-
-def _with_peers(request: Request, team: Team) -> Request:
-    """Learn which ranks see the same GPUs as this one, and where the launcher pinned each."""
-    view = zlib.crc32(" ".join(gpu.uuid for gpu in request.gpus).encode())
-    heard = team.exchange([view, ranges.join(sorted(os.sched_getaffinity(0)))])
-    peers = tuple(rank for rank in sorted(heard) if heard[rank][0] == view)
-    if request.topology is None or request.local_rank != peers[0]:
-        return request._replace(peers=peers)
-    rank_cpus = {rank: frozenset(ranges.parse(cpus)) for rank, (_, cpus) in heard.items()}
-    return request._replace(peers=peers, rank_cpus=rank_cpus)
 
 
 def _too_late(setting: str, library: str) -> HpcdevError:

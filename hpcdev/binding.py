@@ -4,7 +4,7 @@ import os
 import threading
 from typing import Any
 
-from hpcdev import log
+from hpcdev.announcement import announce
 from hpcdev.assignment import Assignment
 from hpcdev.errors import HpcdevError, SettingsError
 from hpcdev.job import abort, launchers, mpi
@@ -43,7 +43,7 @@ class Binding:
             self._assignment.context.activate()
 
     def release(self) -> None:
-        """Undo one `bind`. The last frees the context and the holds, not the mask or the affinity."""
+        """Undo one `bind`. The last frees the context and the holds, not mask or affinity."""
         with _lock:
             if self._count and self._pid == os.getpid():  # a forked child must not free them
                 self._count -= 1
@@ -143,13 +143,7 @@ def _anew(settings: Settings, collective: mpi.Collective | None) -> Binding:
     assignment = Assignment(settings, job, collective=collective, handed=_narrowed_to(settings))
     assignment.make()
     _latest = Binding(assignment)
-    assignment.report()
-    if (device := _latest.device) is not None:
-        log.debug(
-            f"limits: {device.max_threads_per_block} threads per block; "
-            f"{device.shared_memory_per_block} bytes of shared memory per block, "
-            f"{device.shared_memory_per_block_optin} with opt-in"
-        )
+    announce(assignment)
     return _latest
 
 

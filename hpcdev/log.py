@@ -25,8 +25,9 @@ def write_stderr(text: str) -> None:
     stream = sys.stderr
     if stream is None:  # started with it closed: descriptor 2 may be some other file by now
         return
+    redirected = stream is not sys.__stderr__  # a notebook, or redirect_stderr
     with suppress(OSError, ValueError):
-        if stream is not sys.__stderr__:  # a notebook, or redirect_stderr
+        if redirected:
             stream.write(text)
             return
         stream.flush()

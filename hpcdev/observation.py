@@ -28,6 +28,10 @@ class Observation(NamedTuple):
     def adopting(self) -> bool:
         return self.handed is not None and self.handed.same_rank
 
+    @property
+    def already_pinned(self) -> bool:
+        return self.handed is not None and self.handed.same_rank and self.handed.pinned
+
 
 def wants_gpu(settings: Settings, job: Job) -> bool:
     if settings.device_selection == "cpu":

@@ -50,7 +50,7 @@ class Diagnosis:
 
     @contextmanager
     def _section(self, name: str) -> Iterator[dict[str, object]]:
-        self.sections[name] = facts = {}
+        facts = self.sections.setdefault(name, {})
         try:
             yield facts
         except HpcdevError as error:
@@ -87,7 +87,9 @@ class Diagnosis:
 
     def _launcher(self, facts: dict[str, object]) -> None:
         try:
-            self._job = launchers.detect(os.environ, self._settings and self._settings.launcher)
+            self._job = launchers.detect(
+                os.environ, self._settings.launcher if self._settings else None
+            )
             if self._settings:
                 self._job = launchers.with_overrides(self._job, self._settings)
         finally:
@@ -149,7 +151,7 @@ class Diagnosis:
             facts[f"NIC {nic.name}:{nic.port}"] = f"{nic.fabric}, NUMA node {nic.site.numa}"
         try:
             directory = locks.open_directory(
-                self._settings and self._settings.lock_dir, create=False
+                self._settings.lock_dir if self._settings else None, create=False
             )
         except OSError as error:
             facts["lock directory"] = f"{error.filename}: {error.strerror}"
@@ -192,7 +194,8 @@ class Diagnosis:
         if distance:
             where = "socket" if distance == 2 else "NUMA node"
             self.warnings.append(
-                f"this rank is far from its GPU, with no CPU on its {where}. {KINDS['far-from-gpu'][1]}"
+                f"this rank is far from its GPU, with no CPU on its {where}. "
+                + KINDS["far-from-gpu"][1]
             )
         if not found.share and (job.local_size or 1) > 1 and cpus == launch.cpus(job):
             facts["CPUs"] = (

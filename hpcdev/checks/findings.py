@@ -135,11 +135,12 @@ def _of_gpus(node: list[Row]) -> Iterator[Observed]:
     sharing = [row for row in node if any(users[uuid] > 1 for uuid in row.uuids)]
     idle = {uuid: index for row in node for index, uuid in row.spare if uuid not in users}
     if idle and not any(row.error for row in node):  # a failed rank's GPU is not news
-        which = f"GPU {ranges.join(sorted(set(idle.values())))}"
+        listed = ranges.join(sorted(set(idle.values())))
+        which = f"GPU {listed} is" if listed.isdigit() else f"GPUs {listed} are"
         if sharing:
-            yield "shared-while-idle", f"ranks share a GPU while {which} is idle", sharing
+            yield "shared-while-idle", f"ranks share a GPU while {which} idle", sharing
         else:
-            yield "idle-gpus", f"{which} is idle", node
+            yield "idle-gpus", f"{which} idle", node
     if sliced := [row for row in sharing if not row.mps]:
         yield "no-mps", "ranks share a GPU without MPS", sliced
     if blind := [row for row in node if row.uuids and not users.keys() <= set(row.visible)]:

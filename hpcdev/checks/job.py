@@ -79,7 +79,10 @@ def examine(
     built = report.build(everyone, strict, more) if everyone else None
     told = None if built is None else [built.ok, list(map(astuple, built.findings)), built.text]
     ok, findings, text = group.broadcast(told)
-    revived = (Finding(*f[:4], ranks=tuple(f[4]), hosts=tuple(f[5])) for f in findings)
+    revived = (
+        Finding(level, kind, message, remedy, tuple(ranks), tuple(hosts))
+        for level, kind, message, remedy, ranks, hosts in findings
+    )
     return Report(ok, tuple(revived), text), everyone
 
 

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import attrgetter
 
 from hpcdev import ranges
 from hpcdev.checks import findings as finder
@@ -15,6 +16,8 @@ from hpcdev.log import printable
 _MOST_LAYOUTS = 8
 _MOST_OF_A_KIND = 5
 _LONGEST_LIST = 100
+
+_seat = attrgetter("local_rank", "devices", "name", "pci_bus_id", "numa_node", "cpus", "nic")
 
 
 @dataclass(frozen=True)
@@ -86,19 +89,7 @@ def _map(nodes: list[list[Row]], findings: list[Finding]) -> list[str]:
                 marks.setdefault(rank, finding.kind)
     layouts: dict[tuple[object, ...], list[list[Row]]] = {}
     for node in nodes:
-        key = tuple(
-            (
-                r.local_rank,
-                r.devices,
-                r.name,
-                r.pci_bus_id,
-                r.numa_node,
-                r.cpus,
-                r.nic,
-                marks.get(r.rank),
-            )
-            for r in node
-        )
+        key = tuple((_seat(row), marks.get(row.rank)) for row in node)
         layouts.setdefault(key, []).append(node)
     # The commonest first; then the rarest, since the odd one out is what people look for.
     common, *others = sorted(layouts.values(), key=len, reverse=True)
@@ -148,8 +139,9 @@ def _findings(findings: list[Finding]) -> list[str]:
     for kind, group in groupby(findings, key=lambda finding: finding.kind):
         found = list(group)
         for f in found[:_MOST_OF_A_KIND]:
-            who = f"rank{'s' * (len(f.ranks) > 1)} {_cut(ranges.join(f.ranks))} on {_cut(host_list(f.hosts))}"
-            lines += f"{f.level.upper()} {who}: {f.message}".split("\n")
+            who = f"rank{'s' * (len(f.ranks) > 1)} {_cut(ranges.join(f.ranks))}"
+            where = _cut(host_list(f.hosts))
+            lines += f"{f.level.upper()} {who} on {where}: {f.message}".split("\n")
         if rest := found[_MOST_OF_A_KIND:]:
             hosts = _cut(host_list(host for finding in rest for host in finding.hosts))
             lines.append(

@@ -94,7 +94,7 @@ def _best_time(stack: ExitStack, work: Callable[[], object], repeats: int) -> fl
 
 
 class _Product:
-    """Small whole numbers make every sum exact in single precision, so the check has no tolerance."""
+    """Small whole numbers make every sum exact in single precision, so there is no tolerance."""
 
     def __init__(
         self, stack: ExitStack, kernel: Any, m: int, n: int, k: int, periods: tuple[int, int]

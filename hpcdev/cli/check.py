@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
     if settings and "logLevel" not in settings.given:
         flags["logLevel"] = Given("warning", "check's default")  # the map says the rest
     try:
-        job = launchers.detect(os.environ, settings and settings.launcher)
+        job = launchers.detect(os.environ, settings.launcher if settings else None)
         asks_mpi = job.local_rank is None and settings and settings.local_rank is None
         bound = try_to_bind(options.config, flags, mpi.world() if asks_mpi else None)
         group = _group(job, settings)  # after binding, as a CUDA-aware MPI needs
@@ -78,7 +78,7 @@ def _group(job: Job, settings: Settings | None) -> Group:
         raise HpcdevError(
             "across nodes, check needs MPI. Start it with mpirun or srun, or run it on each node."
         )
-    members, lock_dir = list(range(job.local_size or 1)), settings and settings.lock_dir
+    members, lock_dir = list(range(job.local_size or 1)), settings.lock_dir if settings else None
     name = f"{launch.identity(job)}-check"
     return OverTeam(
         meeting.Meeting(job.known_local_rank(), members, name, lock_dir, 120, awaited=True)

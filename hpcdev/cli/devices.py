@@ -16,6 +16,7 @@ from hpcdev.job import launchers
 from hpcdev.node import description, facts, survey, sysfs
 from hpcdev.node.device import Device
 from hpcdev.node.gpu import Gpu
+from hpcdev.node.topology import Topology
 from hpcdev.settings.resolve import resolve
 from hpcdev.settings.table import BY_FOLD
 
@@ -49,7 +50,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _this_node() -> Any:
+def _this_node() -> Topology:
     try:
         gpus = survey.without_cuda()
     except NoDeviceError as error:
@@ -85,9 +86,7 @@ def _print_short(devices: list[Device]) -> None:
     )
     for device in devices:
         if device.compute_capability and device.cores_per_sm is None:
-            output.print_text(
-                f"GPU {device.index}: its capability is unknown to hpcdev, and so are its cores per SM"
-            )
+            output.print_text(f"GPU {device.index}: unknown capability, so unknown cores per SM")
 
 
 def _print_long(devices: list[Device]) -> None:

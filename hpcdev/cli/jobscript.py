@@ -47,9 +47,8 @@ def main(arguments: list[str]) -> int:
     flags = {key: Given(value, "jobscript's default") for key, value in defaults.items()} | flags
     settings = resolve(host, options.config, flags)
     ranks = options.ranks_per_node or len(node.gpus) or 1
-    _, warnings = preview.seats(
-        settings, node, preview.stand_ins(node), ranks
-    )  # fail here, not in the queue
+    # Bad settings should fail here, not after a day in the queue.
+    _, warnings = preview.seats(settings, node, preview.stand_ins(node), ranks)
     for warning in (*settings.warnings, *warnings):
         log.write_stderr(f"hpcdev: warning: {log.printable(warning)}\n")
     if settings.launcher == "mpi":

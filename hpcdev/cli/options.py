@@ -24,9 +24,8 @@ class Parser(argparse.ArgumentParser):
         self._settings: list[Setting] = []
 
     def error(self, message: str) -> NoReturn:
-        raise SettingsError(
-            f"{message.rstrip('.?')}{'?' if message.endswith('?') else '.'} See `{self.prog} --help`."
-        )
+        sentence = message if message.endswith((".", "?")) else f"{message}."
+        raise SettingsError(f"{sentence} See `{self.prog} --help`.")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")

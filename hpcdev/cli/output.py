@@ -22,12 +22,18 @@ def console() -> "Console":
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.table import Table
+    from rich.cells import cell_len
 
-    table = Table(*header, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*("-" if cell is None else printable(str(cell)) for cell in row))
-    console().print(table)
+    # rich's Table pads the last column, and the blanks would wrap in a narrow terminal.
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(header, *cells, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        pairs = zip(row, widths, strict=True)
+        return "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in pairs).rstrip()
+
+    print_text(line(header), "bold")
+    print_text("\n".join(map(line, cells)))
 
 
 def print_text(text: str, style: str | None = None) -> None:

@@ -6,6 +6,7 @@ import signal
 from contextlib import suppress
 
 from hpcdev import log
+from hpcdev.announcement import announce
 from hpcdev.assignment import Assignment
 from hpcdev.cli import die_of
 from hpcdev.cli.options import Parser
@@ -49,21 +50,8 @@ def _assign(arguments: list[str], host: str) -> tuple[list[str], dict[str, str]]
     job = launchers.with_overrides(launchers.detect(os.environ, settings.launcher), settings)
     assignment = Assignment(settings, job, command=command[0])
     assignment.make()
-    assignment.report()
-    if assignment.own:
-        _log_limits(assignment)
+    announce(assignment)
     return command, assignment.for_exec()
-
-
-def _log_limits(assignment: Assignment) -> None:
-    from hpcdev.node import architectures as arch
-
-    if known := arch.KNOWN.get(assignment.own[0].capability or (0, 0)):
-        log.debug(
-            f"limits: {arch.MAX_THREADS_PER_BLOCK} threads per block; "
-            f"{arch.DEFAULT_SHARED_MEMORY} bytes of shared memory per block, "
-            f"{known.shared_memory_per_block_optin} with opt-in"
-        )
 
 
 def _own_environment() -> dict[str, str]:

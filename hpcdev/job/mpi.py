@@ -41,7 +41,8 @@ def world() -> Any:
 
 
 def library(module: Any) -> str:
-    return " ".join(module.Get_library_version().strip("\0").partition("\n")[0].split())[:80]
+    first_line = module.Get_library_version().strip("\0").partition("\n")[0]
+    return " ".join(first_line.partition(",")[0].split())[:80]
 
 
 def check_size(job: Job) -> None:

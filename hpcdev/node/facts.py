@@ -28,8 +28,8 @@ def devices() -> list[Device]:
 
 def _device(index: int, gpu: Gpu, by_cuda: Gpu, limits: dict[str, Any]) -> Device:
     # CUDA's figures win, so that these records equal a binding's.
-    stated = {name: value for name, value in by_cuda._asdict().items() if value is not None}
-    joined = gpu._replace(**(stated | {"uuid": gpu.uuid}))
+    stated: dict[str, Any] = {k: v for k, v in by_cuda._asdict().items() if v is not None}
+    joined = gpu._replace(**stated)._replace(uuid=gpu.uuid)
     state = {
         "free_memory": nvml.usage(gpu).free_memory,
         "sm_clock_mhz": nvml.about(gpu, "DeviceGetClockInfo", nvml.SM_CLOCK),

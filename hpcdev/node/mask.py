@@ -65,10 +65,10 @@ def repeats(mask: str) -> HpcdevError:
 
 
 def hides_all(mask: str) -> NoDeviceError:
+    effect = "names no GPU of this node" if mask else "is empty, which hides every GPU"
     return NoDeviceError(
-        f"{quoted(mask)} {'names no GPU of this node' if mask else 'is empty, which hides every GPU'}"
-        ". Ask the scheduler for GPUs (SLURM: --gpus-per-node=N or --gres=gpu:N), or correct or "
-        "unset the variable."
+        f"{quoted(mask)} {effect}. Ask the scheduler for GPUs (SLURM: --gpus-per-node=N or "
+        "--gres=gpu:N), or correct or unset the variable."
     )
 
 

@@ -74,7 +74,8 @@ def ask(function: str, *arguments: object) -> Any:
 
 def boards(clocks: bool = False) -> list[tuple[Gpu, list[Gpu]]]:
     """Each physical GPU in PCI order, with what it offers: itself, or its MIG instances."""
-    known, nameless = [], []
+    known: list[tuple[Gpu, list[Gpu]]] = []
+    nameless: list[tuple[int, Gpu]] = []
     for nvml_index in range(call("DeviceGetCount")):
         try:
             handle = call("DeviceGetHandleByIndex", nvml_index)
