@@ -1,10 +1,13 @@
-"""`cpuBinding: nearest`: equal, disjoint sets of whole cores. docs/placement.md has the criteria."""
+"""`cpuBinding: nearest`: equal, disjoint sets of whole cores, by docs/placement.md's criteria."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hpcdev.node.topology import Core, Site
+from hpcdev.placement.flow import Network
+
+_Place = tuple[int, int]  # a NUMA node and a socket
 
 
 class Share(NamedTuple):
@@ -22,7 +25,7 @@ def gpu_loads(
     """How many ranks each GPU should get: within 1 of each other, and best for their cores."""
     base, extra = divmod(ranks, len(sites))
     on_socket = Counter(core.socket for core in cores)
-    on_numa = Counter((core.numa, core.socket) for core in cores)
+    on_numa = Counter(Site(core.numa, core.socket) for core in cores)
     gpus_on = Counter(site.socket for site in sites)
 
     def fits(each: int) -> bool:
@@ -30,31 +33,33 @@ def gpu_loads(
         spare = [min(count, room[s] - base * count) for s, count in gpus_on.items()]
         return min(spare) >= 0 and sum(spare) >= extra
 
-    each = wanted or _largest(len(cores) // ranks, fits)
+    most = len(cores) // ranks
+    each = min(wanted, max(most, 1)) if wanted else _largest(most, fits)
+    homes = [Site(site.numa, site.socket) for site in sites]
     loads = [base] * len(sites)
+    socket_load = Counter(site.socket for site in sites * base)
+    numa_load = Counter(homes * base)
 
-    def shortfall(site: Site, count: int) -> int:
+    def shortfall(home: Site, count: int) -> int:
         """Steeply higher the fewer cores of their NUMA node `count` ranks would get."""
-        if site.numa is None or not count:
+        if home.numa is None or not count:
             return count
-        least, more = divmod(min(on_numa[site.numa, site.socket], each * count), count)
+        least, more = divmod(min(on_numa[home], each * count), count)
         weight: int = (ranks + 1) ** (each - least)
         return (count - more) * weight + more * (weight // (ranks + 1))
 
-    def price(place: int) -> tuple[int, ...]:
-        site = sites[place]
-        with_it = [
-            (s, load) for s, load in zip(sites, loads, strict=True) if s.socket == site.socket
-        ]
-        socket_load = sum(load for _, load in with_it)
-        numa_load = sum(load for s, load in with_it if s.numa == site.numa)
-        missing = 0 if site.socket is None else (socket_load + 1) * each - on_socket[site.socket]
-        unfair = shortfall(site, numa_load + 1) - shortfall(site, numa_load)
-        return min(max(missing, 0), each), unfair, socket_load, numa_load, place
+    def price(gpu: int) -> tuple[int, ...]:
+        home, socket = homes[gpu], homes[gpu].socket
+        missing = 0 if socket is None else (socket_load[socket] + 1) * each - on_socket[socket]
+        unfair = shortfall(home, numa_load[home] + 1) - shortfall(home, numa_load[home])
+        return min(max(missing, 0), each), unfair, socket_load[socket], numa_load[home], gpu
 
     # Each price only rises with the load of nested groups, so the greedy choice is the best.
     for _ in range(extra):
-        loads[min((p for p, load in enumerate(loads) if load == base), key=price)] += 1
+        gpu = min((gpu for gpu, load in enumerate(loads) if load == base), key=price)
+        loads[gpu] += 1
+        socket_load[homes[gpu].socket] += 1
+        numa_load[homes[gpu]] += 1
     return loads
 
 
@@ -73,51 +78,78 @@ def share_out(cores: Sequence[Core], sites: list[Site], wanted: int | None) -> l
         len(cores) // len(sites),
         lambda each: all(count * each <= on_socket[s] for s, count in ranks_on.items()),
     )
-    free: dict[tuple[int, int], list[Core]] = {}
+    sockets = [site.socket for site in sites] if ranks_on else _spread(on_socket, len(sites), each)
+    pool = _Pool(cores, sites)
+    pool.deal_own(each)
+    for socket, count in Counter(s for s in sockets if s is not None).items():
+        there = [rank for rank, own in enumerate(sockets) if own == socket]
+        # On a socket that is short, each rank first gets an equal part of it.
+        pool.top_up(there, min(each, max(on_socket[socket] // count, 1)), socket)
+        pool.top_up(there, each, socket)
+    pool.top_up(range(len(sites)), each, None)
+    return [Share(tuple(own), _far(own, site)) for own, site in zip(pool.taken, sites, strict=True)]
+
+
+def _spread(on_socket: Counter[int], ranks: int, each: int) -> list[int | None]:
+    """Sockets for ranks that no GPU draws to one: evenly, and None for those that fit on none."""
+    seats = sorted((turn, s) for s, count in on_socket.items() for turn in range(count // each))
+    return [*sorted(socket for _, socket in seats[:ranks]), *[None] * (ranks - len(seats))]
+
+
+def _by_place(cores: Sequence[Core]) -> dict[_Place, list[Core]]:
+    places: dict[_Place, list[Core]] = {}
     for core in cores:
-        free.setdefault((core.numa, core.socket), []).append(core)
-    taken: list[list[Core]] = [[] for _ in sites]
+        places.setdefault((core.numa, core.socket), []).append(core)
+    return places
 
-    def take(rank: int, place: tuple[int, int], count: int) -> None:
-        taken[rank] += free[place][:count]
-        del free[place][:count]
 
-    def top_up(rank: int, total: int, socket: int | None) -> None:
-        """From as few NUMA nodes as possible: the tightest that suffices, else the largest."""
-        home = sites[rank].numa or 0
-        while (need := total - len(taken[rank])) > 0:
-            used = {core.numa for core in taken[rank]}
-            places = [p for p, left in free.items() if left and socket in (None, p[1])]
-            if not places:
+class _Pool:
+    """The cores that are still free, and those that each rank has taken."""
+
+    def __init__(self, cores: Sequence[Core], sites: list[Site]) -> None:
+        self._free, self._sites = _by_place(cores), sites
+        self.taken: list[list[Core]] = [[] for _ in sites]
+
+    def deal_own(self, most: int) -> None:
+        """Divide each NUMA node evenly among the ranks whose GPU is on it."""
+        local: dict[tuple[int | None, int | None], list[int]] = {}
+        for rank, site in enumerate(self._sites):
+            local.setdefault((site.numa, site.socket), []).append(rank)
+        for place in [place for place in self._free if place in local]:
+            least, more = divmod(len(self._free[place]), len(local[place]))
+            for turn, rank in enumerate(local[place]):
+                self._take(rank, place, min(least + (turn < more), most))
+
+    def top_up(self, ranks: Sequence[int], total: int, socket: int | None) -> None:
+        """Bring the ranks up to `total` cores, from few NUMA nodes of this socket, or of any.
+
+        The fewest is bin packing, so this is best fit: a node that suits some rank exactly, else
+        for the neediest rank the tightest node that suffices, else the largest.
+        """
+        needs = {rank: need for rank in ranks if (need := total - len(self.taken[rank])) > 0}
+        while needs:
+            room = {p: len(c) for p, c in self._free.items() if c and socket in (None, p[1])}
+            if not room:
                 return
-            place = min(
-                places,
-                key=lambda p: (
-                    p[0] not in used,
-                    len(free[p]) < need,
-                    abs(len(free[p]) - need),
-                    abs(p[0] - home),
-                ),
-            )
-            take(rank, place, need)
+            sizes = set(room.values())
+            exact = (rank for rank, need in needs.items() if need in sizes)
+            rank = next(exact, max(needs, key=needs.__getitem__))
+            place = self._best_fit(rank, needs[rank], room)
+            self._take(rank, place, needs[rank])
+            needs[rank] -= room[place]
+            if needs[rank] <= 0:
+                del needs[rank]
 
-    for place, own in free.items():
-        local = [rank for rank, site in enumerate(sites) if (site.numa, site.socket) == place]
-        for rank, count in zip(local, _evenly(len(own), len(local)), strict=True):
-            take(rank, place, min(count, each))
-    neediest_first = sorted(range(len(sites)), key=lambda rank: len(taken[rank]))
-    for rank in neediest_first:
-        if (socket := sites[rank].socket) is not None:
-            top_up(rank, min(each, max(on_socket[socket] // ranks_on[socket], 1)), socket)
-    for rank in neediest_first:  # what a socket that is short still has, then any
-        top_up(rank, each if sites[rank].socket is not None else 0, sites[rank].socket)
-    for rank in neediest_first:
-        top_up(rank, each, None)
-    return [Share(tuple(own), _far(own, site)) for own, site in zip(taken, sites, strict=True)]
+    def _best_fit(self, rank: int, need: int, room: dict[_Place, int]) -> _Place:
+        used, home = {core.numa for core in self.taken[rank]}, self._sites[rank].numa or 0
+        return min(
+            room,
+            key=lambda p: (p[0] not in used, room[p] < need, abs(room[p] - need), abs(p[0] - home)),
+        )
 
-
-def _evenly(total: int, parts: int) -> list[int]:
-    return [total // parts + (part < total % parts) for part in range(parts)]
+    def _take(self, rank: int, place: _Place, count: int) -> None:
+        self.taken[rank] += self._free[place][:count]
+        del self._free[place][:count]
 
 
 def _far(cores: list[Core], site: Site) -> str | None:
@@ -127,18 +159,26 @@ def _far(cores: list[Core], site: Site) -> str | None:
 
 
 def _oversubscribe(cores: Sequence[Core], sites: list[Site]) -> list[Share]:
-    """One core each, loaded evenly, and within that as near as possible."""
+    """One core each, loaded evenly; then fewest ranks off their socket, and off their NUMA node."""
     note = f"{len(sites)} ranks share {len(cores)} core{'s' * (len(cores) > 1)}"
-    chosen: dict[int, Core] = {}
-    while len(chosen) < len(sites):
-        free: dict[tuple[int, int], list[Core]] = {}
-        for core in cores:
-            free.setdefault((core.numa, core.socket), []).append(core)
-        for reach in (0, 1, 2):
-            for rank in [rank for rank in range(len(sites)) if rank not in chosen]:
-                near = (
-                    left for p, left in free.items() if left and sites[rank].distance(*p) <= reach
-                )
-                if left := next(near, None):
-                    chosen[rank] = left.pop(0)
-    return [Share((chosen[rank],), note) for rank in range(len(sites))]
+    base, extra = divmod(len(sites), len(cores))
+    places, homes = _by_place(cores), [Site(site.numa, site.socket) for site in sites]
+    costs = (0, 1, len(sites) + 1)
+    network = Network()
+    network.connect("extra", "end", extra)
+    for place, own in places.items():
+        network.connect(place, "end", base * len(own))
+        network.connect(place, "extra", len(own))
+    counts = Counter(homes)
+    edges = {
+        home: {p: network.connect(home, p, count, costs[home.distance(*p)]) for p in places}
+        for home, count in counts.items()
+    }
+    for home, count in counts.items():
+        network.send(home, "end", count)
+    turns = {place: iter(own * (base + 1)) for place, own in places.items()}
+    dealt = {
+        home: [next(turns[p]) for p, edge in row.items() for _ in range(edge.flow)]
+        for home, row in edges.items()
+    }
+    return [Share((dealt[home].pop(0),), note) for home in homes]

@@ -1,6 +1,6 @@
-"""Minimum-cost flow, by successive shortest paths. Costs are integers of any size."""
+"""Minimum-cost flow, by successive shortest paths. Costs are integers of any size, from 0 up."""
 
-from collections import deque
+import heapq
 from collections.abc import Hashable
 
 
@@ -8,7 +8,7 @@ class Edge:
     __slots__ = ("back", "cost", "room", "to")
     back: "Edge"
 
-    def __init__(self, to: Hashable, room: int, cost: int) -> None:
+    def __init__(self, to: int, room: int, cost: int) -> None:
         self.to, self.room, self.cost = to, room, cost
 
     @property
@@ -17,39 +17,58 @@ class Edge:
 
 
 class Network:
+    """Connect all edges first, then send."""
+
     def __init__(self) -> None:
-        self._edges: dict[Hashable, list[Edge]] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._edges: list[list[Edge]] = []
+        # The edges back have negative costs. Potentials offset them, so that Dijkstra's search
+        # applies, which can stop at the sink and leave most of the network unseen.
+        self._potentials: list[int] = []
 
     def connect(self, start: Hashable, end: Hashable, capacity: int, cost: int = 0) -> Edge:
-        edge, back = Edge(end, capacity, cost), Edge(start, 0, -cost)
+        edge, back = Edge(self._number(end), capacity, cost), Edge(self._number(start), 0, -cost)
         edge.back, back.back = back, edge
-        self._edges.setdefault(start, []).append(edge)
-        self._edges.setdefault(end, []).append(back)
+        self._edges[back.to].append(edge)
+        self._edges[edge.to].append(back)
         return edge
 
     def send(self, source: Hashable, sink: Hashable, amount: int) -> None:
         """Add `amount` from `source`, rerouting earlier flow where that is cheaper overall."""
         while amount:
-            path = self._cheapest_path(source, sink)
+            path = self._cheapest_path(self._numbers[source], self._numbers[sink])
             step = min(amount, *(edge.room for edge in path))
             for edge in path:
                 edge.room -= step
                 edge.back.room += step
             amount -= step
 
-    def _cheapest_path(self, source: Hashable, sink: Hashable) -> list[Edge]:
-        cost, via = {source: 0}, {}
-        queue, queued = deque([source]), {source}
-        while queue:  # Bellman-Ford, as the edges back have negative costs
-            node = queue.popleft()
-            queued.discard(node)
-            here = cost[node]
+    def _number(self, name: Hashable) -> int:
+        number = self._numbers.setdefault(name, len(self._edges))
+        if number == len(self._edges):
+            self._edges.append([])
+            self._potentials.append(0)
+        return number
+
+    def _cheapest_path(self, source: int, sink: int) -> list[Edge]:
+        potentials = self._potentials
+        costs, queue = {source: 0}, [(0, source)]
+        via: dict[int, Edge] = {}
+        settled: set[int] = set()
+        while sink not in costs or queue[0][0] < costs[sink]:
+            cost, node = heapq.heappop(queue)
+            if node in settled:
+                continue
+            settled.add(node)
+            here = cost + potentials[node]
             for edge in self._edges[node]:
-                if edge.room and (edge.to not in cost or here + edge.cost < cost[edge.to]):
-                    cost[edge.to], via[edge.to] = here + edge.cost, edge
-                    if edge.to not in queued:
-                        queued.add(edge.to)
-                        queue.append(edge.to)
+                if edge.room and (to := edge.to) not in settled:
+                    there = here + edge.cost - potentials[to]
+                    if to not in costs or there < costs[to]:
+                        costs[to], via[to] = there, edge
+                        heapq.heappush(queue, (there, to))
+        for node in settled:
+            potentials[node] += costs[node] - costs[sink]
         path, node = [], sink
         while node != source:
             path.append(via[node])

@@ -26,7 +26,12 @@ def place(
     found = dict.fromkeys(ranks, Locality())
     if pin:
         wanted = settings.cores_per_rank
-        if not topology.cores or (wanted or 0) * len(ranks) > len(topology.cores):
+        if not topology.cores:
+            raise SettingsError(
+                f"{settings.cite('cpuBinding')} finds no core: sysfs lists none of the job's CPUs "
+                "as online, as in a container that renumbers them. Use cpuBinding: keep here."
+            )
+        if (wanted or 0) * len(ranks) > len(topology.cores):
             raise SettingsError(
                 f"{settings.cite('coresPerRank')} for {len(ranks)} ranks needs more than the "
                 f"job's {len(topology.cores)} cores on this node. Lower it, or ask for more cores."

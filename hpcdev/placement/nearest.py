@@ -24,52 +24,68 @@ def choose(
 ) -> list[tuple[int, ...]]:
     """Each rank's GPUs, in the order of `ranks`."""
     site_of = {index: topology.gpus[index].site._replace(bridges=()) for index in window}
-
-    def by_place(index: int) -> tuple[int, int]:
-        return site_of[index].socket or 0, site_of[index].numa or 0
-
-    # While GPUs are not shared, a rank with k of them is k ranks. Beyond that, neighbouring
-    # GPUs go in fixed bundles, so that no rank gets one twice.
-    width = 1 if len(ranks) * each <= len(window) else each
-    if len(window) % width:
+    shared = len(ranks) * each > len(window)
+    if shared and len(window) % each:
         raise SettingsError(
             f"deviceSelection nearest cannot share {len(window)} GPUs evenly with "
             f"{settings.cite('devicesPerRank')}. Choose a number that divides them."
         )
-    order = sorted(window, key=by_place) if each > 1 else window
-    bundles = [order[start : start + width] for start in range(0, len(order), width)]
-    sites = [site_of[bundle[0]] for bundle in bundles]
-    slots = each // width
     if settings.cpu_binding == "nearest":
-        loads = core_placement.gpu_loads(
-            topology.cores,
-            sites,
-            len(ranks) * slots,
-            settings.cores_per_rank if slots == 1 else None,
-        )
-        dealt = [i for turn in range(max(loads)) for i, load in enumerate(loads) if load > turn]
-    else:
-        everything = frozenset(topology.cores_by_cpu())
-        pinned = [(rank_cpus or {}).get(rank, everything) for rank in ranks for _ in range(slots)]
-        dealt = _match(topology.cores_by_cpu(), sites, pinned)
+        bundles = _bundles(site_of, each)
+        sites = [site_of[bundle[0]] for bundle in bundles]
+        loads = core_placement.gpu_loads(topology.cores, sites, len(ranks), settings.cores_per_rank)
+        turns = range(max(loads))
+        return [bundles[i] for turn in turns for i, load in enumerate(loads) if load > turn]
+
+    core_of = topology.cores_by_cpu()
+    everything = frozenset(core_of)
+    pinned = [(rank_cpus or {}).get(rank, everything) for rank in ranks]
+    if each == 1 or shared or all(cpus >= everything for cpus in pinned):
+        bundles = _bundles(site_of, each)
+        sites = [site_of[bundle[0]] for bundle in bundles]
+        return [bundles[i] for i in _match(_costs(core_of, sites, pinned), sites)]
+
+    # While GPUs are not shared, a pinned rank with k of them is k ranks. Its nearest comes first.
+    order = [index for bundle in _bundles(site_of, len(window)) for index in bundle]
+    sites = [site_of[index] for index in order]
+    costs = _costs(core_of, sites, [cpus for cpus in pinned for _ in range(each)])
+    dealt = _match(costs, sites)
     return [
-        tuple(index for i in dealt[start : start + slots] for index in bundles[i])
-        for start in range(0, len(dealt), slots)
+        tuple(order[i] for i in sorted(dealt[start : start + each], key=costs[start].__getitem__))
+        for start in range(0, len(dealt), each)
     ]
 
 
-def _match(core_of: dict[int, Core], sites: list[Site], pinned: list[frozenset[int]]) -> list[int]:
-    """For each rank's CPUs, a place in `sites`."""
+def _bundles(site_of: dict[int, Site], width: int) -> list[tuple[int, ...]]:
+    """Sets of `width` neighbouring GPUs. Only what the sockets have left over straddles them."""
+    if width == 1:
+        return [(index,) for index in site_of]
+    on_socket: dict[int | None, list[int]] = {}
+    for index in sorted(site_of, key=lambda i: (site_of[i].socket or 0, site_of[i].numa or 0)):
+        on_socket.setdefault(site_of[index].socket, []).append(index)
+    order: list[int] = []
+    left_over: list[int] = []
+    for indices in on_socket.values():
+        whole = len(indices) - len(indices) % width
+        order += indices[:whole]
+        left_over += indices[whole:]
+    order += left_over
+    return [tuple(order[i : i + width]) for i in range(0, len(order) - width + 1, width)]
+
+
+def _match(costs: list[tuple[int, ...]], sites: list[Site]) -> list[int]:
+    """For each rank, a place in `sites`, given what each place would cost it."""
     groups: dict[Site, list[int]] = {}
     for place, site in enumerate(sites):
         groups.setdefault(site, []).append(place)
-    kinds = _costs(core_of, list(groups), pinned)
-    base, extra = divmod(len(pinned), len(sites))
+    kinds = {row: kind for kind, row in enumerate(dict.fromkeys(costs))}
+    counts = Counter(kinds[row] for row in costs)
+    base, extra = divmod(len(costs), len(sites))
 
     # Every GPU takes `base` ranks, and `extra` of them one more. What those cost grows with the
     # socket's load, which spreads ranks over sockets; ties go to the lowest index.
-    per_tie = len(sites) * len(pinned) + 1
-    per_distance = per_tie * (2 * len(pinned) + 2) * len(sites)
+    per_tie = len(sites) * len(costs) + 1
+    per_distance = per_tie * (2 * len(costs) + 2) * len(sites)
     network = Network()
     network.connect("extra", "end", extra)
     for socket, count in Counter(site.socket for site in sites).items():
@@ -79,23 +95,26 @@ def _match(core_of: dict[int, Core], sites: list[Site], pinned: list[frozenset[i
         network.connect(site, "end", base * len(places))
         for place in places:
             network.connect(site, ("socket", site.socket), 1, place)
-    edges = {}
-    for kind, count in Counter(kinds).items():
-        edges[kind] = [
-            network.connect(("ranks", kind), site, count, cost * per_distance)
-            for site, cost in zip(groups, kind, strict=True)
+    edges = [
+        [
+            network.connect(kind, site, counts[kind], row[places[0]] * per_distance)
+            for site, places in groups.items()
         ]
-        network.send(("ranks", kind), "end", count)
+        for row, kind in kinds.items()
+    ]
+    for kind, count in counts.items():
+        network.send(kind, "end", count)
 
-    left = {
-        kind: {site: edge.flow for site, edge in zip(groups, row, strict=True) if edge.flow}
-        for kind, row in edges.items()
-    }
+    left = [
+        {site: edge.flow for site, edge in zip(groups, row, strict=True) if edge.flow}
+        for row in edges
+    ]
     loads, dealt = [0] * len(sites), []
-    for kind in kinds:  # in rank order, so that equally good choices come out as round robin
-        open_to_it = [p for site, room in left[kind].items() if room for p in groups[site]]
+    for row in costs:  # in rank order, so that equally good choices come out as round robin
+        rooms = left[kinds[row]]
+        open_to_it = [p for site, room in rooms.items() if room for p in groups[site]]
         place = min(open_to_it, key=lambda p: (loads[p], p))
-        left[kind][sites[place]] -= 1
+        rooms[sites[place]] -= 1
         loads[place] += 1
         dealt.append(place)
     return dealt
@@ -105,19 +124,18 @@ def _costs(
     core_of: dict[int, Core], sites: list[Site], pinned: list[frozenset[int]]
 ) -> list[tuple[int, ...]]:
     """For each rank, one number a site that ranks: off the socket, off the NUMA node, the mean."""
-    places = {
-        cpus: Counter((core_of[cpu].numa, core_of[cpu].socket) for cpu in cpus if cpu in core_of)
-        for cpus in set(pinned)
-    }
-    unit = math.lcm(*(counts.total() or 1 for counts in places.values()))  # keeps the means exact
+    places = {(core.numa, core.socket) for core in core_of.values()}
+    to_sites = {place: [site.distance(*place) for site in sites] for place in places}
+    known = {cpus: [core_of[cpu] for cpu in cpus if cpu in core_of] for cpus in set(pinned)}
+    unit = math.lcm(*(len(cores) or 1 for cores in known.values()))  # keeps the means exact
     off_numa = 2 * unit * len(pinned) + 1
-    off_socket = off_numa * (len(pinned) + 1)
+    by_closest = (0, off_numa, off_numa * (len(pinned) + 2))
 
-    def cost(counts: Counter[tuple[int, int]], site: Site) -> int:
-        distances = [(site.distance(*place), count) for place, count in counts.items()]
-        closest = min(distances, default=(0, 0))[0]
-        mean = sum(d * count for d, count in distances) * unit // (counts.total() or 1)
-        return off_socket * (closest == 2) + off_numa * (closest > 0) + mean
+    def row(cores: list[Core]) -> tuple[int, ...]:
+        if not cores:
+            return (0,) * len(sites)
+        by_site = zip(*(to_sites[core.numa, core.socket] for core in cores), strict=True)
+        return tuple(by_closest[min(apart)] + sum(apart) * unit // len(cores) for apart in by_site)
 
-    costs = {cpus: tuple(cost(counts, site) for site in sites) for cpus, counts in places.items()}
-    return [costs[cpus] for cpus in pinned]
+    rows = {cpus: row(cores) for cpus, cores in known.items()}
+    return [rows[cpus] for cpus in pinned]

@@ -8,17 +8,19 @@ from hpcdev.node.topology import FABRICS, Nic, Site
 
 
 def choose(nics: Sequence[Nic], sites: list[Site]) -> list[Nic | None]:
-    """A port of the fastest fabric for each rank, given its GPU's site; evenly among the closest."""
+    """For each rank's GPU, a port of the fastest fabric; evenly among the closest."""
     if not nics:
         return [None] * len(sites)
     fastest = max(map(_speed, nics))
     usable = [nic for nic in nics if _speed(nic) == fastest]
     closest = {}
     for site in set(sites):
-        least = min(_distance(site, nic) for nic in usable)
-        closest[site] = [nic for nic in usable if _distance(site, nic) == least]
+        distances = {nic: _distance(site, nic) for nic in usable}
+        least = min(distances.values())
+        closest[site] = [nic for nic in usable if distances[nic] == least]
     load: Counter[Nic] = Counter()
     chosen = {}
+    # The sets of closest ports nest, so the loads are even if the smallest set chooses first.
     for rank in sorted(range(len(sites)), key=lambda rank: len(closest[sites[rank]])):
         home = sites[rank].numa or 0
         chosen[rank] = min(

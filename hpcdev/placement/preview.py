@@ -1,5 +1,6 @@
 """A whole node's map, for a job that is not running."""
 
+from functools import cache
 from typing import NamedTuple
 
 from hpcdev import ranges
@@ -39,7 +40,7 @@ def seats(
         raise SettingsError(
             f"--rank-cpus has {len(pinned)} CPU lists for {ranks} ranks. Give one each."
         )
-    if foreign := frozenset().union(*pinned) - core_of.keys():
+    if foreign := frozenset().union(*set(pinned)) - core_of.keys():
         raise SettingsError(
             f"--rank-cpus names CPU {ranges.join(sorted(foreign))}, but {node.name} has "
             f"{ranges.join(sorted(core_of))}."
@@ -64,13 +65,16 @@ def seats(
         found.share.note: None for found in placed.values() if found.share and found.share.note
     }
 
+    @cache  # ranks that are not pinned all have the same, long set
+    def places(cpus: frozenset[int]) -> set[tuple[int, int]]:
+        return {(core_of[cpu].numa, core_of[cpu].socket) for cpu in cpus}
+
     def seat(rank: int) -> Seat:
         share, _, nic = placed.get(rank, locality.Locality())
-        cpus = share.cpus if share else sorted(pinned[rank])
+        cpus = frozenset(share.cpus) if share else pinned[rank]
         if rank not in choices:
-            return Seat(rank, (), cpus, None, None)
-        places = {core_of[cpu][1:] for cpu in cpus}
-        distance = min(sites[rank].distance(numa, socket) for numa, socket in places)
-        return Seat(rank, choices[rank], cpus, nic.name if nic else None, distance)
+            return Seat(rank, (), sorted(cpus), None, None)
+        distance = min(sites[rank].distance(*place) for place in places(cpus))
+        return Seat(rank, choices[rank], sorted(cpus), nic.name if nic else None, distance)
 
     return [seat(rank) for rank in range(ranks)], warnings
