@@ -208,10 +208,11 @@ class File:
             cause = " ".join(filter(None, [error.problem, error.context]))
             if error.context_mark and mark and error.context_mark.line != mark.line:
                 cause += f" that starts on line {error.context_mark.line + 1}"
-            raise NotYaml(
-                f"{self.at(mark.line + 1 if mark else 1)}: not valid YAML: {cause}. Check the "
-                "indentation, and quote values that start with * & ! % @ or a bracket."
-            ) from None
+            line = mark.line + 1 if mark else 1
+            remedy = "Check the indentation, and quote values that start with * & ! % @ ` [ or {."
+            if mark and text.startswith("```", mark.index):
+                cause, remedy = "this line is a Markdown fence", "Remove it."
+            raise NotYaml(f"{self.at(line)}: not valid YAML: {cause}. {remedy}") from None
         except (yaml.YAMLError, ValueError, OverflowError) as error:
             # libyaml's strings are decoded late, so a bad escape arrives as a ValueError.
             control = re.search(r"[\0-\x08\x0b-\x1f\x7f]", text)

@@ -49,7 +49,7 @@ def unless(word: str, parse: Parser) -> Parser:
         try:
             return parse(value)
         except ValueError as error:
-            if str(error).endswith((".", "?")):  # it already says what to write
+            if value is None or str(error).endswith((".", "?")):  # the message is whole
                 raise
             raise ValueError(f"{error}, or '{word}'") from None
 
