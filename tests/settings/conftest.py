@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from hpcdev import SettingsError, yamlfile
+from hpcdev.settings.resolve import resolve
+
+
+@pytest.fixture(autouse=True)
+def _clean_start(monkeypatch, tmp_path):
+    """No settings of the developer's, and short relative paths in messages."""
+    for name in [name for name in os.environ if name.startswith("HPCDEV_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["libyaml", "python"])
+def either_parser(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(yamlfile, "_Loader", yaml.BaseLoader)
+    elif not yaml.__with_libyaml__:
+        pytest.skip("this PyYAML was built without libyaml")
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="p.yaml"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return name
+
+    return write
+
+
+@pytest.fixture
+def read(write):
+    """The settings that a user's file gives."""
+    return lambda content, host="node1": resolve(host, write(content))
+
+
+@pytest.fixture
+def refusal(read):
+    """The message with which a user's file is refused."""
+
+    def refusal(content):
+        with pytest.raises(SettingsError) as caught:
+            read(content)
+        return str(caught.value)
+
+    return refusal
+
+
+@pytest.fixture
+def python():
+    def python(*arguments, **variables):
+        return subprocess.run(
+            [sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True
+        )
+
+    return python

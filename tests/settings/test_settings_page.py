@@ -1,0 +1,32 @@
+"""docs/settings.md says what the code does."""
+
+import re
+from pathlib import Path
+
+from hpcdev.settings.resolve import from_keywords, resolve
+from hpcdev.settings.table import LAUNCHERS, POLICIES, TABLE
+
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/settings.md").read_text()
+
+
+def test_every_setting_has_a_row_with_its_default():
+    for setting in TABLE:
+        (default,) = re.findall(rf"(?m)^\| `{setting.key}` \| (.*?) \| .* \|$", PAGE)[:1]
+        if setting.key != "visibility":  # it differs between bind and run
+            shown = from_keywords({setting.key: default.strip("`")})
+            assert resolve("n", None, shown).values == resolve("n").values
+
+
+def test_every_policy_launcher_and_file_is_named():
+    files = [path.name for path in (ROOT / "configs").iterdir()]
+    assert [name for name in (*POLICIES, *LAUNCHERS, *files) if f"`{name}`" not in PAGE] == []
+
+
+def test_the_examples_load(read):
+    examples = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+    assert examples
+    for example in examples:
+        settings = read(example)
+        assert settings.given
+        assert settings.warnings == []
