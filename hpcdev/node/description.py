@@ -1,6 +1,5 @@
 """hpcdev's own description of a node, in YAML, and the way from `--node` to a topology."""
 
-import json
 import os
 import re
 from collections.abc import Callable
@@ -52,7 +51,7 @@ class _Fields:
         for entry in file.entries(node):
             key = known.get(fold(entry.key))
             if key is None or key in self._entries:
-                cause = "is repeated." if key else f"is unknown. {suggest(entry.key, keys)}"
+                cause = "is repeated." if key else f"is unknown. {_hint(entry.key, keys)}"
                 raise self.error(f"the key {entry.key[:80]!r} {cause}", entry.line)
             self._entries[key] = entry
 
@@ -82,17 +81,41 @@ class _Fields:
         return [_Fields(self._file, child, *keys) for child in entry.value.children]
 
 
+def _hint(key: str, known: tuple[str, ...]) -> str:
+    if key[:1].isdigit():
+        return 'Between braces, a list with commas needs quotes: cores: "0-3,8-11".'
+    return suggest(key, known)
+
+
+def _check_format(file: yamlfile.File, document: yamlfile.Node) -> None:
+    """Before the keys are checked, as a later format will have some that are unknown here."""
+    for entry in file.entries(document) if document.kind == "mapping" else []:
+        number = re.fullmatch(r"([0-9]{1,9})(\.0*)?", entry.value.text or "")
+        if fold(entry.key) == "format" and not (number and int(number[1]) == FORMAT):
+            raise SettingsError(
+                f"{file.at(entry.line)}: this hpcdev reads format {FORMAT} only. Correct the "
+                "number, or upgrade hpcdev."
+            )
+
+
+def _refuse_repeats(entries: list[_Fields], names: list[str]) -> None:
+    for place, (entry, name) in enumerate(zip(entries, names, strict=True)):
+        if name in names[:place]:
+            raise entry.error(f"{name[:80]} is listed twice.")
+
+
 def parse(file: yamlfile.File) -> Topology:
     documents = [d for d in file.documents() if d.kind != "scalar" or d.text is not None]
     if len(documents) != 1:
         raise SettingsError(f"{file.path}: expected one description, with cpus and gpus.")
+    _check_format(file, documents[0])
     top = _Fields(file, documents[0], "format", "name", "source", "cpus", "gpus", "nics")
-    if (top.get("format", values.positive) or FORMAT) > FORMAT:
-        raise top.error(f"this hpcdev reads descriptions up to format {FORMAT}. Upgrade it.")
     cores = _cores(top)
+    gpu_entries = top.each("gpus", hwloc.MAX_DEVICES, "busId", "name", *_SITE_KEYS)
+    nic_entries = top.each("nics", hwloc.MAX_DEVICES, "name", "fabric", "port", "gbps", *_SITE_KEYS)
     gpus = [
         GpuSlot(entry.get("busId", _bus_id), _site(entry, cores), entry.get("name", values.text))
-        for entry in top.each("gpus", hwloc.MAX_DEVICES, "busId", "name", *_SITE_KEYS)
+        for entry in gpu_entries
     ]
     nics = [
         Nic(
@@ -102,10 +125,10 @@ def parse(file: yamlfile.File) -> Topology:
             entry.get("port", values.positive) or 1,
             entry.get("gbps", _speed) or 0,
         )
-        for entry in top.each(
-            "nics", hwloc.MAX_DEVICES, "name", "fabric", "port", "gbps", *_SITE_KEYS
-        )
+        for entry in nic_entries
     ]
+    # A bus id may repeat: the MIG instances of one GPU share it.
+    _refuse_repeats(nic_entries, [f"port {nic.port} of {nic.name}" for nic in nics])
     name = top.get("name", values.text) or file.path
     source = top.get("source", values.text) or f"the description {file.path}"
     return Topology(name, cores, tuple(gpus), tuple(nics), source)
@@ -195,4 +218,8 @@ def _site_fields(site: Site) -> dict[str, object]:
 
 
 def _quote(value: object) -> str:
-    return json.dumps(value)  # JSON's scalars and lists are YAML's too
+    if isinstance(value, list):
+        return f"[{', '.join(map(_quote, value))}]"
+    if isinstance(value, str):  # Python's escapes are YAML's too; JSON's surrogate pairs are not
+        return '"' + value.encode("unicode_escape").decode().replace('"', '\\"') + '"'
+    return str(value)

@@ -1,5 +1,6 @@
 """Read hwloc's XML, versions 1 to 3."""
 
+import os
 import re
 from typing import NamedTuple
 from xml.parsers import expat
@@ -10,7 +11,7 @@ from hpcdev.node import gpu
 from hpcdev.node.topology import Core, GpuSlot, Nic, Site, Topology, in_order, site_among
 
 MAX_BYTES = 16 * 2**20
-MAX_DEPTH = 100
+MAX_DEPTH = 64
 MAX_ELEMENTS = 100_000
 MAX_CPUS = 8192
 MAX_DEVICES = 256
@@ -40,18 +41,25 @@ def parse(path: str, data: bytes) -> Topology:
             f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB for an hwloc file."
         )
     try:
-        objects = _objects(data)
+        root, objects = _objects(data)
         cores = _cores(objects)
-        gpus, nics = _gpus(objects, cores), _nics(objects, cores)
+        gpus, nics = _gpus(objects, cores), _nics(objects, cores, _version(root))
     except _Malformed as error:
         raise SettingsError(
             f"{path}, {error}. Write the file anew on the node: lstopo --whole-io node.xml"
         ) from None
-    return Topology(objects[0].info.get("HostName", path), cores, gpus, nics, f"hwloc file {path}")
+    name = objects[0].info.get("HostName") or root.info.get("HostName")  # version 3 moved it
+    return Topology(name or os.path.basename(path), cores, gpus, nics, f"hwloc file {path}")
 
 
-def _objects(data: bytes) -> list[_Object]:
+def _version(root: _Object) -> str:
+    return root.attributes.get("version", "1").partition(".")[0]
+
+
+def _objects(data: bytes) -> tuple[_Object, list[_Object]]:
+    """The <topology> element, and every <object> in the document's order."""
     parser = expat.ParserCreate()
+    root = _Object({}, (), {}, 1)
     objects: list[_Object] = []
     stack: list[tuple[_Object, ...]] = []  # for each open element, the objects that enclose it
     elements = 0
@@ -60,10 +68,12 @@ def _objects(data: bytes) -> list[_Object]:
         nonlocal elements
         elements += 1
         line = parser.CurrentLineNumber
-        if not stack and tag != "topology":
-            raise _Malformed(line, f"this is no hwloc file: it starts with <{tag[:40]}>")
-        if not stack and attributes.get("version", "1").partition(".")[0] not in ("1", "2", "3"):
-            raise _Malformed(line, "only versions 1 to 3 of hwloc's format are known")
+        if not stack:
+            root.attributes.update(attributes)
+            if tag != "topology":
+                raise _Malformed(line, f"this is no hwloc file: it starts with <{tag[:40]}>")
+            if _version(root) not in ("1", "2", "3"):
+                raise _Malformed(line, "only versions 1 to 3 of hwloc's format are known")
         if len(stack) > MAX_DEPTH or elements > MAX_ELEMENTS:
             raise _Malformed(
                 line, f"past the limit of {MAX_DEPTH} levels or {MAX_ELEMENTS:,} elements"
@@ -72,8 +82,9 @@ def _objects(data: bytes) -> list[_Object]:
         if tag == "object":
             objects.append(_Object(attributes, inside, {}, line))
             inside = (*inside, objects[-1])
-        elif tag == "info" and inside:
-            inside[-1].info[attributes.get("name", "")] = attributes.get("value", "")
+        elif tag == "info":
+            owner = inside[-1] if inside else root
+            owner.info[attributes.get("name", "")] = attributes.get("value", "")
         stack.append(inside)
 
     def doctype(name: str, system: str | None, public: str | None, has_subset: int) -> None:
@@ -88,7 +99,7 @@ def _objects(data: bytes) -> list[_Object]:
         parser.Parse(data, True)
     except (expat.ExpatError, ValueError, LookupError) as error:  # the last two: odd encodings
         raise _Malformed(parser.CurrentLineNumber, f"not valid XML ({error})") from None
-    return objects
+    return root, objects
 
 
 def _index(item: _Object) -> int:
@@ -189,8 +200,7 @@ def _gpus(objects: list[_Object], cores: tuple[Core, ...]) -> tuple[GpuSlot, ...
     return tuple(slots[bus] for bus in sorted(slots, key=gpu.pci_order))
 
 
-def _nics(objects: list[_Object], cores: tuple[Core, ...]) -> tuple[Nic, ...]:
-    modern = any("id" in item.attributes for item in objects[:1])  # version 3 has a bit mask
+def _nics(objects: list[_Object], cores: tuple[Core, ...], version: str) -> tuple[Nic, ...]:
     nics: list[Nic] = []
     for item in objects:
         if item.type != "OSDev":
@@ -200,7 +210,7 @@ def _nics(objects: list[_Object], cores: tuple[Core, ...]) -> tuple[Nic, ...]:
         if "Slingshot" in (item.attributes.get("subtype"), item.info.get("Type")):
             ports = {1: "slingshot"}
             name = "cxi" + re.sub("[^0-9]", "", name)  # hwloc names the network device, hsn0
-        elif number & 32 or (number == 3 and not modern):
+        elif number & 32 if version == "3" else number == 3:  # OpenFabrics: a bit, or a code
             ports = _active_ports(item)
         else:
             continue

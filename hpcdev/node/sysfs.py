@@ -7,6 +7,8 @@ from hpcdev import ranges
 from hpcdev.node import gpu
 from hpcdev.node.topology import Core, GpuSlot, Nic, Site, Topology, in_order, site_among
 
+_AMAZON = "0x1d0f"
+
 
 def read(bus_ids: list[str | None], nics: bool = True, root: str = "/sys") -> Topology:
     """All of the node's online cores, the GPUs with these bus ids, and the active NICs."""
@@ -53,13 +55,15 @@ def _cores(root: str) -> tuple[Core, ...]:
     for node in reversed(_numbered(f"{system}/node", "node")):
         numa_of |= dict.fromkeys(_numbers(f"{system}/node/node{node}/cpulist"), node)
     socket_of: dict[int, int] = {}
-    cores, seen = [], set()
+    sockets: dict[str, int] = {}  # a package's id can be -1, or any address, so they are counted
+    seen: set[int] = set()
+    cores = []
     for cpu in sorted(online):
         if cpu in seen:
             continue
         directory = f"{system}/cpu/cpu{cpu}/topology"
         if cpu not in socket_of:
-            socket = min(_numbers(f"{directory}/physical_package_id"), default=0)
+            socket = sockets.setdefault(_text(f"{directory}/physical_package_id"), len(sockets))
             socket_of |= dict.fromkeys(_numbers(f"{directory}/core_siblings_list") | {cpu}, socket)
         threads = (_numbers(f"{directory}/thread_siblings_list") & online) - seen | {cpu}
         seen |= threads
@@ -86,9 +90,10 @@ def _nics(root: str, cores: tuple[Core, ...]) -> list[Nic]:
             files = f"{directory}/ports/{port}"
             if "ACTIVE" not in _text(f"{files}/state"):
                 continue
-            layer = _text(f"{files}/link_layer").lower()
-            fabric = layer if layer in ("infiniband", "ethernet") else "efa"
-            rate = re.match(r"[0-9]+(\.[0-9]+)?", _text(f"{files}/rate"))
+            fabric = "efa" if _text(f"{directory}/device/vendor") == _AMAZON else "ethernet"
+            if _text(f"{files}/link_layer") == "InfiniBand":
+                fabric = "infiniband"
+            rate = re.match(r"[0-9]{1,6}(\.[0-9]{1,3})?", _text(f"{files}/rate"))
             site = _site(f"{directory}/device", cores)
             nics.append(Nic(name, site, fabric, port, float(rate[0]) if rate else 0))
     for name in _names(f"{root}/class/cxi"):
