@@ -12,6 +12,8 @@ from hpcdev.placement import plan
 from hpcdev.placement.plan import Request
 from hpcdev.settings.table import Settings
 
+_ALSO_CHOOSING = ("maxRanksPerDevice", "onBusy", "reserve", "minFreeMemory", "cpuBinding")
+
 
 class Agreement:
     def __init__(
@@ -71,8 +73,13 @@ def _reason(settings: Settings, job: Job) -> str | None:
 
 
 def with_peers(request: Request, team: Team) -> Request:
-    """Learn which ranks see the same GPUs as this one, and where the launcher pinned each."""
-    view = zlib.crc32(" ".join(gpu.uuid for gpu in request.gpus).encode())
+    """Learn where each rank is pinned, and which have this one's GPUs and settings.
+
+    Only among those may one rank decide for the others.
+    """
+    values = request.settings.values
+    wishes = [values[key] for key in values if key.startswith("device") or key in _ALSO_CHOOSING]
+    view = zlib.crc32(ascii([[gpu.uuid for gpu in request.gpus], wishes]).encode())
     heard = team.exchange([view, ranges.join(sorted(os.sched_getaffinity(0)))])
     peers = tuple(rank for rank in sorted(heard) if heard[rank][0] == view)
     if request.topology is None or request.local_rank != peers[0]:

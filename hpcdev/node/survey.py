@@ -1,6 +1,7 @@
 """The visible GPUs by index: in the order of the mask or, without one, in PCI order."""
 
 import os
+from contextlib import suppress
 
 from hpcdev import log
 from hpcdev.errors import HpcdevError
@@ -8,7 +9,8 @@ from hpcdev.node import cuda, mask, mps, nvml
 from hpcdev.node.gpu import Gpu, pci_order
 
 _Boards = list[tuple[Gpu, list[Gpu]]]
-_CAPABILITIES = "/proc/driver/nvidia/capabilities"
+_PROC = "/proc/driver/nvidia"
+_CAPABILITIES = f"{_PROC}/capabilities"
 
 
 def may_have_mig() -> bool:
@@ -35,7 +37,7 @@ def through_cuda(clocks: bool = False) -> list[Gpu]:
     if any(gpu.is_mig for gpu in gpus) or "MIG-" in (shown or ""):
         return _with_all_instances(gpus, shown)
     if shown is None:
-        return _found(_in_pci_order(gpus))
+        return _found(_with_lost(_in_pci_order(gpus), _boards_if_missed(len(gpus))))
     if was_started and len(gpus) > len(mask.entries(shown)):
         raise HpcdevError(
             f"{mask.quoted(shown)} was set too late: CUDA had already started with {len(gpus)} "
@@ -119,15 +121,24 @@ def _from_child(boards: _Boards, shown: str | None) -> list[Gpu]:
     ]
     if shown is not None:
         return _found(gpus)
-    gpus = _in_pci_order(gpus)
-    for place, (board, _) in enumerate(boards):  # a lost GPU keeps its index, as in nvidia-smi
-        if (
-            board.problem
-            and len(gpus) < len(boards)
-            and board.key not in {g.key for g in gpus if g.key}
-        ):
+    return _found(_with_lost(_in_pci_order(gpus), boards))
+
+
+def _boards_if_missed(seen: int) -> _Boards:
+    """NVML's list, but only where the kernel knows more GPUs than CUDA shows: it costs 20 ms."""
+    with suppress(OSError, nvml.NvmlError):
+        if len(os.listdir(f"{_PROC}/gpus")) > seen:
+            return nvml.boards()
+    return []
+
+
+def _with_lost(gpus: list[Gpu], boards: _Boards) -> list[Gpu]:
+    """CUDA leaves a lost GPU out. It keeps its index, as in nvidia-smi."""
+    gpus, known = list(gpus), {gpu.key for gpu in gpus if gpu.key}
+    for place, (board, _) in enumerate(boards):
+        if board.problem and len(gpus) < len(boards) and board.key not in known:
             gpus.insert(place, board)
-    return _found(gpus)
+    return gpus
 
 
 def _in_pci_order(gpus: list[Gpu]) -> list[Gpu]:

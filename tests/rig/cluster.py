@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -69,12 +70,13 @@ class Process(subprocess.Popen):
         return models.place(self.report()["on"])
 
     def await_log(self, words):
-        seen = ""
-        while words not in seen:
-            line = self.stderr.readline()
-            assert line, seen
-            seen += line
-        return seen
+        """Read past the buffer, so that `finish` gets the rest."""
+        seen = b""
+        while words.encode() not in seen:
+            more = os.read(self.stderr.fileno(), 65536)
+            assert more, seen
+            seen += more
+        return seen.decode()
 
     def finish(self, limit=90):
         out, err = self.communicate(timeout=limit)
@@ -107,6 +109,7 @@ class Cluster:
         """A GPU's `instances` makes it a MIG parent. See driver/*.c for the other keys."""
         directory = self.path / f"node{number}"
         (directory / "tmp").mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(directory / "root/proc", ignore_errors=True)
         boards, instances = [], []
         for index, model in enumerate(gpus):
             board = {"uuid": models.uuid(index, number), "bus": models.bus_id(index)} | model
@@ -115,6 +118,7 @@ class Cluster:
                 own |= {"name": f"{board['name']} MIG 1g.10gb", "sms": 16, "slot": 2 * part}
                 instances.append(board | own | {"memory": 10 * models.GIB})
                 self.write(f"node{number}/root/proc/driver/nvidia/capabilities/gpu{index}/mig/gi1")
+            self.write(f"node{number}/root/proc/driver/nvidia/gpus/{board['bus']}")
             boards.append(board | {"mig": int("instances" in board)})
         lines = [{"version": 13000} | driver, *boards, *instances]
         text = "".join("".join(f"\t{k}={v}" for k, v in line.items()) + "\n" for line in lines)

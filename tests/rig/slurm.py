@@ -108,7 +108,7 @@ class Slurm:
         """Run a batch job to its end. `sbatch --wait` would back off for up to 10 s."""
         out, err = cluster.path / "job.out", cluster.path / "job.err"
         sbatch = ["sbatch", "--parsable", f"--output={out}", f"--error={err}", *arguments]
-        job = cluster.run(*sbatch, env=env).out.strip()
+        job = self.last_job = cluster.run(*sbatch, env=env).out.strip()
         until(lambda: job not in self._ask("squeue", "-h", "-o%i").split(), 90)
         status, signal = self.show(job).split("ExitCode=")[1].split()[0].split(":")
         return Result(int(status) or -int(signal), out.read_text(), err.read_text())

@@ -5,6 +5,7 @@
 
 int cuCtxSynchronize(void);
 long current_figure(const char *key);
+void record_kernel(void);
 
 #define IN_CONTEXT() if (cuCtxSynchronize()) return cuCtxSynchronize()
 
@@ -19,6 +20,7 @@ int cuMemFreeHost(void *pointer) { return cuMemFree(pointer); }
 int cuMemcpyHtoD(void *to, const void *from, size_t bytes) {
     IN_CONTEXT();
     memcpy(to, from, bytes);
+    if (current_figure("wrong") == 4 && bytes == 4 << 20) ((char *)to)[999] ^= 1;
     milliseconds += bytes / (current_figure("gbs") * 1e6);
     return 0;
 }
@@ -50,7 +52,8 @@ int cuFuncGetAttribute(int *value, int attribute, void *function) {
     return 0;
 }
 
-/* `wrong` is 1 for one flipped element, 2 for faulty edges of tiles, 3 for a failing launch. */
+/* `wrong` is 1 for one flipped element, 2 for faulty edges of tiles, 3 for a failing launch, and
+ * 4 for a flipped bit in the buffer that goes through MPI. */
 int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                    unsigned bz, unsigned shared, void *stream, void **arguments, void **extra) {
     IN_CONTEXT();
@@ -61,6 +64,7 @@ int cuLaunchKernel(void *function, unsigned gx, unsigned gy, unsigned gz, unsign
     milliseconds += 2.0 * m * n * k / (current_figure("gflops") * 1e6);
     if (computed == c) return 0;
     computed = c;
+    record_kernel();
     size_t rows = m < gy * by ? m : gy * by, columns = n < gx * bx ? n : gx * bx;
     for (size_t i = 0; i < rows; i++) {
         size_t twin = 0; /* equal rows of A give equal rows of C */

@@ -224,6 +224,7 @@ int cuMemGetInfo(size_t *free, size_t *total) {
 
 /* For compute.c: a figure of the GPU whose context is current. */
 long current_figure(const char *key) { return number(shown[current - contexts], key); }
+void record_kernel(void) { record("kernel", "-"); }
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *status) {
     static void *self;

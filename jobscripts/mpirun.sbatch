@@ -1,0 +1,12 @@
+#!/bin/bash
+# The MPI library's own launcher inside a job:  sbatch mpirun.sbatch ./program [ARGUMENT ...]
+#SBATCH --job-name=mpirun
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=4
+#SBATCH --time=00:10:00
+: "${1:?give the program to run}"
+
+# Ask for GPUs by node. SLURM sees one task a node, mpirun's daemon, so --gpus-per-task would
+# leave a node's ranks one GPU between them. mpirun ends the job when a rank cannot start.
+mpirun -n "$SLURM_NTASKS" hpcdev run --visibility first -- "$@"

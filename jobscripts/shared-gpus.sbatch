@@ -1,0 +1,12 @@
+#!/bin/bash
+# Two ranks on each GPU, side by side under MPS:  sbatch shared-gpus.sbatch ./program [ARGUMENT ...]
+#SBATCH --job-name=shared-gpus
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=4
+#SBATCH --time=00:10:00
+: "${1:?give the program to run}"
+
+# `block` puts neighbouring ranks on one GPU. Each node's MPS server ends with its last rank.
+srun --kill-on-bad-exit=1 \
+    hpcdev run --device-selection block --max-ranks-per-device 2 --mps --visibility first -- "$@"

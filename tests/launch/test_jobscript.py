@@ -1,0 +1,33 @@
+"""`hpcdev jobscript`, as far as it needs no Slurm."""
+
+import pytest
+
+from rig.cluster import HPCDEV
+
+
+def test_the_shape_and_the_settings_are_in_the_script(cluster):
+    options = ["--node=dgx-h100", "--nodes=3", "--time=1-12", "--device-map=1,0", "--mps"]
+    text = cluster.run(*HPCDEV, "jobscript", *options, "--", "./solve", "in put").out
+    for line in ("--nodes=3", "--ntasks-per-node=8", "--gpus-per-node=8", "--time=1-12"):
+        assert f"#SBATCH {line}\n" in text
+    # The script's own srun line, with a stand-in that just starts the command.
+    cluster.write("bin/srun", '#!/bin/sh\nshift 2; exec "$@"').chmod(0o755)
+    cluster.write("solve", '#!/bin/sh\ntest "$1" = "in put" && exec program').chmod(0o755)
+    path = f"{cluster.path}/bin:{cluster.env['PATH']}"
+    result = cluster.run("bash", "-c", text, env={"PATH": path})
+    assert result.gpus == [1] and result.reports[0]["mps"]
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [
+        ("--account=a\n#SBATCH --nodes=9", "one line"),
+        ("--time=1; rm x", "minutes"),
+        ("--nodes=0", "whole number"),
+        ("--device-offset=4", "only 4 visible GPUs"),
+        ("--node=perlmuter", "Did you mean perlmutter?"),
+    ],
+)
+def test_bad_input_writes_no_script(cluster, option, words):
+    result = cluster.attempt(*HPCDEV, "jobscript", "--node=perlmutter", option, "--", "./solve")
+    assert (result.status, result.out) == (2, "") and words in result.err
