@@ -83,6 +83,7 @@ def share_out(cores: Sequence[Core], sites: list[Site], wanted: int | None) -> l
     pool.deal_own(each)
     for socket, count in Counter(s for s in sockets if s is not None).items():
         there = [rank for rank, own in enumerate(sockets) if own == socket]
+        there.sort(key=lambda rank: sites[rank].numa or 0)  # so that neighbours stay together
         # On a socket that is short, each rank first gets an equal part of it.
         pool.top_up(there, min(each, max(on_socket[socket] // count, 1)), socket)
         pool.top_up(there, each, socket)

@@ -1,7 +1,10 @@
 """Minimum-cost flow, by successive shortest paths. Costs are integers of any size, from 0 up."""
 
 import heapq
+import math
+from collections import defaultdict
 from collections.abc import Hashable
+from itertools import count
 
 
 class Edge:
@@ -20,55 +23,54 @@ class Network:
     """Connect all edges first, then send."""
 
     def __init__(self) -> None:
-        self._numbers: dict[Hashable, int] = {}
-        self._edges: list[list[Edge]] = []
+        self._numbers: defaultdict[Hashable, int] = defaultdict(count().__next__)
+        self._open: defaultdict[int, list[Edge]] = defaultdict(list)  # the edges that have room
         # The edges back have negative costs. Potentials offset them, so that Dijkstra's search
         # applies, which can stop at the sink and leave most of the network unseen.
         self._potentials: list[int] = []
 
     def connect(self, start: Hashable, end: Hashable, capacity: int, cost: int = 0) -> Edge:
-        edge, back = Edge(self._number(end), capacity, cost), Edge(self._number(start), 0, -cost)
+        edge, back = Edge(self._numbers[end], capacity, cost), Edge(self._numbers[start], 0, -cost)
         edge.back, back.back = back, edge
-        self._edges[back.to].append(edge)
-        self._edges[edge.to].append(back)
+        if capacity:
+            self._open[back.to].append(edge)
         return edge
 
     def send(self, source: Hashable, sink: Hashable, amount: int) -> None:
         """Add `amount` from `source`, rerouting earlier flow where that is cheaper overall."""
+        self._potentials = self._potentials or [0] * len(self._numbers)
         while amount:
             path = self._cheapest_path(self._numbers[source], self._numbers[sink])
             step = min(amount, *(edge.room for edge in path))
             for edge in path:
-                edge.room -= step
+                if not edge.back.room:
+                    self._open[edge.to].append(edge.back)
                 edge.back.room += step
+                edge.room -= step
+                if not edge.room:
+                    self._open[edge.back.to].remove(edge)
             amount -= step
 
-    def _number(self, name: Hashable) -> int:
-        number = self._numbers.setdefault(name, len(self._edges))
-        if number == len(self._edges):
-            self._edges.append([])
-            self._potentials.append(0)
-        return number
-
     def _cheapest_path(self, source: int, sink: int) -> list[Edge]:
-        potentials = self._potentials
-        costs, queue = {source: 0}, [(0, source)]
+        potentials, queue = self._potentials, [(0, source)]
+        costs: list[float] = [math.inf] * len(potentials)
+        costs[source] = 0
         via: dict[int, Edge] = {}
-        settled: set[int] = set()
-        while sink not in costs or queue[0][0] < costs[sink]:
+        settled: dict[int, int] = {}
+        while queue[0][0] < costs[sink]:
             cost, node = heapq.heappop(queue)
             if node in settled:
                 continue
-            settled.add(node)
+            settled[node] = cost
             here = cost + potentials[node]
-            for edge in self._edges[node]:
-                if edge.room and (to := edge.to) not in settled:
-                    there = here + edge.cost - potentials[to]
-                    if to not in costs or there < costs[to]:
-                        costs[to], via[to] = there, edge
-                        heapq.heappush(queue, (there, to))
-        for node in settled:
-            potentials[node] += costs[node] - costs[sink]
+            for edge in self._open[node]:
+                to = edge.to
+                there = here + edge.cost - potentials[to]
+                if there < costs[to]:
+                    costs[to], via[to] = there, edge
+                    heapq.heappush(queue, (there, to))
+        for node, cost in settled.items():
+            potentials[node] += cost - int(costs[sink])
         path, node = [], sink
         while node != source:
             path.append(via[node])
