@@ -13,6 +13,7 @@ from hpcdev.node.topology import Core, GpuSlot, Nic, Site, Topology, in_order, s
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 64
 MAX_ELEMENTS = 100_000
+MAX_ATTRIBUTES = 300_000
 MAX_CPUS = 8192
 MAX_DEVICES = 256
 
@@ -58,6 +59,8 @@ def _version(root: _Object) -> str:
 
 def _objects(data: bytes) -> tuple[_Object, list[_Object]]:
     """The <topology> element, and every <object> in the document's order."""
+    if data.count(b"=") > MAX_ATTRIBUTES:  # expat builds all of a tag's before a handler runs
+        raise _Malformed(1, f"past the limit of {MAX_ATTRIBUTES:,} attributes")
     parser = expat.ParserCreate()
     root = _Object({}, (), {}, 1)
     objects: list[_Object] = []

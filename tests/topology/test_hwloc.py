@@ -133,6 +133,7 @@ MALFORMED = {
     "pci_busid is wrong": document(units(0) + pci("nowhere", "0302 [10de:20b0]")),
     "pci_busid is wrong or repeated": document(units(0) + GPU * 2),
     "256 network ports": document(units(0) + element("OSDev", name="n", osdev_type=3) * 257),
+    "300,000 attributes": "<topology" + ' a=""' * 10**6 + "/>",
     "64 levels": document("<object>" * 10**5),
     "100,000 elements": document("<a/>" * 10**6),
 }
