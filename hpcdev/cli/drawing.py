@@ -13,6 +13,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#b8549b", "#a67c00", "#3b8fbf", "#
 _GREY = "#8a8a8a"
 _DISTANCES = {0: "near", 1: "same socket", 2: "FAR", None: None}
 _CORES_PER_LINE = 36
+_LEGEND = "Each core shows the rank pinned to it (. none, + several)."
 
 
 class _Row(NamedTuple):
@@ -47,8 +48,22 @@ def _rows(node: Topology, seats: list[Seat]) -> list[_Row]:
     return list(rows.values())
 
 
-def _colour(ranks: list[int]) -> str:
-    return _COLOURS[ranks[0] % len(_COLOURS)] if ranks else _GREY
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _size(node: Topology) -> str:
+    return f"{_count(len(node.cores), 'core')} and {_count(len(node.gpus), 'GPU')}"
+
+
+def _gpu_colour(index: int, ranks: list[int]) -> str:
+    return _COLOURS[index % len(_COLOURS)] if ranks else _GREY
+
+
+def _colour(ranks: list[int], seats: list[Seat]) -> str:
+    """That of the ranks' GPU, if it is the same one."""
+    gpus = {(seats[rank].devices or (rank,))[0] for rank in ranks}
+    return _gpu_colour(gpus.pop(), ranks) if len(gpus) == 1 else _GREY
 
 
 def _core_label(ranks: list[int]) -> str:
@@ -68,8 +83,8 @@ def print_node(node: Topology, seats: list[Seat]) -> None:
     from rich.text import Text
 
     rows, console = _rows(node, seats), output.console()
-    output.print_text(f"{node.name}: {len(node.cores)} cores, {len(node.gpus)} GPUs", "bold")
-    output.print_text(f"Rests on: {node.source}\n")
+    output.print_text(printable(f"{node.name}: {_size(node)}"), "bold")
+    output.print_text(f"Rests on: {printable(node.source)}\n")
     cell = len(str(len(seats) - 1)) + 1
     title_width = max(len(row.title) for row in rows) + 2
     cores_width = cell * min(max(len(row.cores) for row in rows), _CORES_PER_LINE)
@@ -77,14 +92,14 @@ def print_node(node: Topology, seats: list[Seat]) -> None:
         for number, cores in enumerate(_lines(row.cores)):
             line = Text(("" if number else row.title).ljust(title_width) + "| ")
             for ranks in cores:
-                line.append(_core_label(ranks).ljust(cell), _colour(ranks))
+                line.append(_core_label(ranks).ljust(cell), _colour(ranks, seats))
             line.append(" " * (cores_width - cell * len(cores)) + "|")
             if number == 0:
                 for index, ranks in row.gpus:
-                    line.append(f" [{_gpu_label(index, ranks)}]", _colour(ranks))
+                    line.append(f" [{_gpu_label(index, ranks)}]", _gpu_colour(index, ranks))
                 line.append("".join(f" {name}" for name in row.nics))
             console.print(line)
-    output.print_text("Each core shows the rank pinned to it (. none, + several).\n")
+    output.print_text(f"{_LEGEND}\n")
     output.print_table(
         ["rank", "GPU", "bus id", "CPUs", "to its GPU", "NIC"],
         [
@@ -114,29 +129,30 @@ def svg(node: Topology, seats: list[Seat]) -> str:
         text(x + width / 2, y + 15.5, words, ' fill="#fff" text-anchor="middle"')
         return x + width + 3
 
-    title = f"{node.name}: {len(seats)} ranks on {len(node.cores)} cores and {len(node.gpus)} GPUs"
+    title = printable(f"{node.name}: {_count(len(seats), 'rank')} on {_size(node)}")
     text(16, 26, title, ' font-weight="bold"')
     cell = max(22, 8 * len(str(len(seats) - 1)) + 6)
     left = 32 + 8 * max(len(row.title) for row in rows)
     devices_left = left + 16 + (cell + 3) * min(max(len(r.cores) for r in rows), _CORES_PER_LINE)
-    y, right = 42.0, 32.0 + 8 * len(title)
+    y, right = 42.0, 32.0 + 8 * max(len(title), len(_LEGEND))
     for row in rows:
         text(16, y + 15.5, row.title)
         x = float(devices_left)
         for index, ranks in row.gpus:
             label = _gpu_label(index, ranks)
-            x = box(x, y, 8 * len(label) + 12, label, _colour(ranks))
+            x = box(x, y, 8 * len(label) + 12, label, _gpu_colour(index, ranks))
         for name in row.nics:
             users = [seat.local_rank for seat in seats if seat.nic == name]
-            x = box(x, y, 8 * len(name) + 12, name, _colour(users))
+            x = box(x, y, 8 * len(name) + 12, name, _colour(users, seats))
         right = max(right, x + 13)
         for cores in _lines(row.cores):
             for place, ranks in enumerate(cores):
-                box(left + place * (cell + 3), y, cell, _core_label(ranks), _colour(ranks))
+                box(left + place * (cell + 3), y, cell, _core_label(ranks), _colour(ranks, seats))
             y += 25
         y += 4
+    text(16, y + 14, _LEGEND, ' fill="#555"')
     head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right:g}" height="{y + 10:g}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{right:g}" height="{y + 28:g}" '
         'font-family="monospace" font-size="13" fill="#222">\n'
         '<rect width="100%" height="100%" rx="8" fill="#f7f7f5"/>'
     )

@@ -5,7 +5,7 @@ from typing import Any
 from hpcdev import log, ranges
 from hpcdev.cli import drawing, output
 from hpcdev.cli.options import Parser, checked
-from hpcdev.errors import HpcdevError, SettingsError
+from hpcdev.errors import HpcdevError, NoDeviceError, SettingsError
 from hpcdev.job import launch, launchers
 from hpcdev.node import description, survey, sysfs
 from hpcdev.node.gpu import Gpu
@@ -14,6 +14,9 @@ from hpcdev.placement import preview
 from hpcdev.placement.preview import Seat
 from hpcdev.settings import values
 from hpcdev.settings.resolve import resolve
+from hpcdev.settings.table import Settings
+
+_MAX_PINNED = 1_000_000
 
 
 def add_node_options(parser: Parser, required: bool) -> None:
@@ -41,7 +44,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse(arguments)
     settings = resolve(launchers.host_name(), options.config, parser.flags(options))
     if options.node is None:
-        node, gpus = _this_node(settings.device_selection)
+        node, gpus = _this_node(settings)
     else:
         node = description.load(options.node)
         gpus = preview.stand_ins(node)
@@ -60,17 +63,23 @@ def main(arguments: list[str]) -> int:
 
 
 def _cpu_sets(text: object) -> list[frozenset[int]]:
-    sets = str(text).split(":")
-    if len(sets) > preview.MAX_RANKS:
-        raise ValueError(f"the limit is {preview.MAX_RANKS} ranks")
-    return [frozenset(values.numbers(cpus)) for cpus in sets]
+    sets, total = [], 0
+    for cpus in str(text).split(":"):
+        sets.append(frozenset(values.numbers(cpus)))
+        total += len(sets[-1])
+        if len(sets) > preview.MAX_RANKS or total > _MAX_PINNED:
+            raise ValueError(f"the limit is {preview.MAX_RANKS} lists, {_MAX_PINNED:,} CPUs in all")
+    return sets
 
 
-def _this_node(policy: str) -> tuple[Topology, list[Gpu]]:
+def _this_node(settings: Settings) -> tuple[Topology, list[Gpu]]:
+    policy = settings.device_selection
     try:
         gpus = [] if policy == "cpu" else survey.without_cuda(clocks=policy == "best")
     except HpcdevError as error:
-        raise HpcdevError(f"{error} To plan for another node, name it with --node.") from None
+        if not (isinstance(error, NoDeviceError) and settings.on_no_device == "cpu"):
+            raise HpcdevError(f"{error} To plan for another node, name it with --node.") from None
+        gpus = []
     node = sysfs.read([gpu.bus_id for gpu in gpus])
     return node.within(launch.cpus(launchers.tag_log_early())), gpus
 
