@@ -27,7 +27,8 @@ seeded = settings(
 def soup(*pieces):
     """Random characters alone would seldom get past a parser's first check."""
     piece = st.sampled_from(pieces)
-    return st.lists(st.one_of(piece, piece, piece, st.characters()), max_size=12).map("".join)
+    stray = st.characters(codec="utf-8")
+    return st.lists(st.one_of(piece, piece, piece, stray), max_size=12).map("".join)
 
 
 KEYS = [setting.key for setting in TABLE]
@@ -89,7 +90,7 @@ def test_any_variable(name, text):
         st.tuples(
             st.integers(0, 300),
             st.integers(0, 8),
-            yaml_texts.map(lambda text: text.encode(errors="replace")) | st.binary(max_size=4),
+            yaml_texts.map(str.encode) | st.binary(max_size=4),
         ),
         max_size=3,
     ),
@@ -118,6 +119,13 @@ def test_what_pyyaml_writes_is_read(own, indices, flow, style, width, read):
     data = {"simulation": own, "hpcdev": {"deviceMap": indices}}
     text = yaml.safe_dump(data, default_flow_style=flow, default_style=style, width=width)
     assert read(text).device_map == tuple(indices)
+
+
+@pytest.mark.usefixtures("either_parser")
+@pytest.mark.parametrize("escape", [r"\ud800", r"\Uffffffff", r"\U00110000"])
+def test_an_escape_that_is_no_character_is_refused(escape, refusal):
+    # Found by fuzzing. The two parsers fail in different places, and not always as YAMLError.
+    assert "p.yaml" in refusal(f'hpcdev:\n  logDir: "{escape}"\n')
 
 
 @seeded
