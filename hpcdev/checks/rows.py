@@ -75,7 +75,7 @@ def surroundings(assignment: Assignment) -> dict[str, Any]:
         "numa_node": site.numa,
         "distance": min((site.distance(core.numa, core.socket) for core in cores), default=0),
         "mps": own[0].behind_mps or assignment.settings.mps,
-        "visible": tuple(gpu.uuid for gpu in gpus),
+        "visible": tuple(gpu.uuid for gpu in assignment.shown or gpus),
         "spare": tuple(
             (index, gpu.uuid)
             for index, gpu in enumerate(gpus)

@@ -100,9 +100,9 @@ class Job(NamedTuple):
 
 
 def host_name() -> str:
-    import socket
+    import _socket  # `socket` would cost every rank 4 ms, for its enumerations
 
-    return socket.gethostname()
+    return _socket.gethostname()
 
 
 def detect(env: Environment, forced: str | None = None) -> Job:

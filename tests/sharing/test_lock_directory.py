@@ -74,8 +74,7 @@ def as_user(cluster):
     """Start hpcdev as another user. Python may live in root's home, so it loads first."""
     need(os.geteuid() == 0, "needs root, to be two other users")
     program = """
-import os, sys
-import encodings.idna, hpcdev.cli.run, hpcdev.cli.devices, hpcdev.cli.output, hpcdev.job.meeting, pwd, pynvml
+import os, pwd, sys, pynvml, hpcdev.cli.run
 os.setgid(int(sys.argv[1]))
 os.setuid(int(sys.argv[1]))
 os.umask(0o077)

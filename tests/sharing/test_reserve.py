@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -83,7 +84,7 @@ def test_the_queue(cluster):
     assert len(reports) == 6
     for gpu in {report["on"] for report in reports}:
         starts = sorted(report["time"] for report in reports if report["on"] == gpu)
-        assert all(b - a >= 0.6 for a, b in zip(starts, starts[1:], strict=False))
+        assert all(b - a >= 0.6 for a, b in pairwise(starts))
 
 
 @pytest.mark.parametrize("foreign", [False, True], ids=["reserved", "exclusive"])

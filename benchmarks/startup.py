@@ -1,0 +1,110 @@
+"""What hpcdev costs a rank, as whole processes, against what people use instead.
+
+    python benchmarks/startup.py [ROUNDS]
+
+It needs a GPU, and measures the hpcdev that is installed beside this Python.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+from timing import print_ratio, processes, side_by_side
+
+ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 21
+CONFIG = str(Path(__file__).resolve().parents[1] / "configs/default.yaml")
+HPCDEV = str(Path(sys.executable).with_name("hpcdev"))
+ENV = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+BIND = python(f"import hpcdev; hpcdev.bind({CONFIG!r})")
+BARE = python(
+    "from cuda.bindings import driver as d; d.cuInit(0); "
+    "assert not d.cuCtxSetCurrent(d.cuDevicePrimaryCtxRetain(0)[1])[0]"
+)
+CUPY = python("import cupy; cupy.cuda.Device(0).use(); cupy.cuda.runtime.free(0)")
+RUN = [HPCDEV, "run", "-c", CONFIG, "--", "true"]
+NVML = python("import yaml, pynvml; pynvml.nvmlInit()")
+SHELL = [
+    "sh",
+    "-c",
+    'CUDA_VISIBLE_DEVICES=$((0 % $(nvidia-smi -L | wc -l))) exec "$@"',
+    "sh",
+    "true",
+]
+
+
+def srun(rank, size, per_node):
+    """The last node's rank, where each count has to be looked up."""
+    nodes = size // per_node
+    variables = {"PROCID": size - per_node + rank, "STEP_NUM_TASKS": size, "LOCALID": rank}
+    variables |= {"NODEID": nodes - 1, "STEP_TASKS_PER_NODE": f"{per_node}(x{nodes})", "JOB_ID": 1}
+    return {f"SLURM_{name}": str(value) for name, value in variables.items()}
+
+
+def binding():
+    contenders = {"bind": processes(BIND, ENV), "cuda-python": processes(BARE, ENV)}
+    if find_spec("cupy"):
+        contenders["CuPy"] = processes(CUPY, ENV)
+    times = side_by_side(contenders, ROUNDS)
+    print_ratio(times, "bind", "cuda-python", 1.10)
+    if "CuPy" in times:
+        print_ratio(times, "bind", "CuPy", 0.5)
+        print_ratio(times, "cuda-python", "CuPy")
+    eight = [srun(rank, 8, 8) for rank in range(8)]
+    contenders = {"8 binds": processes(BIND, ENV, eight), "8 bare": processes(BARE, ENV, eight)}
+    print_ratio(side_by_side(contenders, max(ROUNDS // 2, 1)), "8 binds", "8 bare", 1.05)
+
+
+def wrapper():
+    contenders = {"run": processes(RUN, ENV), "yaml and pynvml": processes(NVML, ENV)}
+    if shutil.which("nvidia-smi"):
+        contenders["a shell wrapper"] = processes(SHELL, ENV)
+    for size in (10, 100_000):
+        contenders[f"run among {size} ranks"] = processes(RUN, ENV, [srun(1, size, 2)])
+    times = side_by_side(contenders, ROUNDS)
+    print_ratio(times, "run", "yaml and pynvml", 1.3)
+    if "a shell wrapper" in times:
+        print_ratio(times, "run", "a shell wrapper", 2)
+    print_ratio(times, "run among 100000 ranks", "run among 10 ranks")
+
+
+def importing():
+    contenders = {code: processes(python(code), ENV) for code in ("import hpcdev", "pass")}
+    ours, bare = (1000 * seconds for seconds in side_by_side(contenders, 3 * ROUNDS).values())
+    print(f"import hpcdev: {ours - bare:+.1f} ms over a bare Python's {bare:.0f} ms  target 5 ms")
+
+
+def footprint():
+    def peak(command):
+        process = subprocess.Popen(command, env=ENV, stderr=subprocess.DEVNULL)
+        return os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e6
+
+    print(f"peak memory of run: {peak(RUN):.0f} MB (yaml and pynvml: {peak(NVML):.0f})  target 40")
+    if not shutil.which("strace"):
+        return
+    commands = {"bind": BIND, "cuda-python": BARE, "run": RUN, "yaml and pynvml": NVML}
+    for name, command in commands.items():
+        trace = ["strace", "-qq", "-f", "-z", "-e", "trace=openat", "-o", "trace", *command]
+        subprocess.run(trace, env=ENV, check=True, stderr=subprocess.DEVNULL)
+        paths = set(re.findall(r'"(/[^"]*)"', Path("trace").read_text()))
+        on_disk = [path for path in paths if not path.startswith(("/proc", "/sys", "/dev", "/run"))]
+        ours = sum("/hpcdev/" in path for path in on_disk)
+        print(f"files and directories that {name} opens: {len(on_disk)}, {ours} of them hpcdev's")
+
+
+with tempfile.TemporaryDirectory() as empty:
+    os.chdir(empty)  # or `python -c` would import a checkout
+    for part in (importing, wrapper, binding, footprint):
+        part()
+    (seconds,) = side_by_side({"check": processes([HPCDEV, "check"], ENV)}, 3).values()
+    print(f"hpcdev check: {seconds:.2f} s  target 3 s")

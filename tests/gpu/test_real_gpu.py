@@ -1,0 +1,189 @@
+"""On a real GPU, with the machine's own mpirun:  pytest -m gpu -s
+
+Nothing here changes a setting of the GPU. nvidia-smi and the driver give the expected values.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+from rig.cluster import HPCDEV, PYTHON, ROOT, RUN, until
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.xdist_group("gpu"),
+    pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="needs a real NVIDIA GPU"),
+]
+OPEN_MPI = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+ENV = os.environ | OPEN_MPI | {"PYTHONPATH": str(ROOT), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def run(*command, status=0, env=None):
+    words = list(map(str, command))
+    done = subprocess.run(words, env=ENV | (env or {}), capture_output=True, text=True)
+    print(f"\n{done.stderr}{done.stdout}")
+    assert status is None or done.returncode == status
+    return done.stdout
+
+
+def python(code, *needs):
+    for module in needs:
+        if not find_spec(module):
+            pytest.skip(f"needs {module}")
+    return run(PYTHON, "-c", dedent(code))
+
+
+def smi(*fields):
+    query = ["nvidia-smi", "-i", "0", f"--query-gpu={','.join(fields)}"]
+    return subprocess.check_output([*query, "--format=csv,noheader,nounits"], text=True).split(", ")
+
+
+@pytest.fixture(scope="module")
+def where(tmp_path_factory):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    program = tmp_path_factory.mktemp("where") / "where"
+    run("nvcc", "-arch=native", "-o", program, Path(__file__).with_name("where.cu"))
+    return program
+
+
+def test_the_example_on_four_ranks():
+    assert "PASSED: 4 ranks, CuPy on GPU" in run(
+        "mpirun", "-n", 4, PYTHON, ROOT / "examples/heat.py"
+    )
+
+
+def test_a_compiled_program_under_the_wrapper(where):
+    lines = run("mpirun", "-n", 2, *RUN, "--device-count=1", "--", where).splitlines()
+    assert lines == [f"1 {smi('pci.bus_id')[0].strip()[4:]} 42"] * 2
+
+
+@pytest.mark.parametrize(
+    ("module", "work", "pointer"),
+    [
+        ("cupy", "a = cupy.arange(4) * 2; total = int(a.sum())", "a.data.ptr"),
+        ("torch", "a = torch.arange(4, device='cuda') * 2; total = int(a.sum())", "a.data_ptr()"),
+        (
+            "numba",
+            "from numba import cuda; a = cuda.to_device([5, 7]); total = sum(a.copy_to_host())",
+            "a.__cuda_array_interface__['data'][0]",
+        ),
+    ],
+    ids=["cupy", "torch", "numba"],
+)
+def test_libraries_use_the_context_that_bind_made(module, work, pointer):
+    program = f"""
+        import hpcdev
+        from cuda.bindings import driver
+        hpcdev.bind()
+        made = int(driver.cuCtxGetCurrent()[1])
+        import {module}
+        {work}
+        owner = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+        status, context = driver.cuPointerGetAttribute(owner, {pointer})
+        assert made == int(driver.cuCtxGetCurrent()[1]) and not status and total == 12
+        assert int(context) in (made, 0)  # memory from a pool belongs to no context
+        print("{module} computed in context", hex(made), "with memory of", hex(int(context)))
+    """
+    assert "computed in context" in python(program, module)
+
+
+def test_jax_sees_only_its_gpu():
+    program = """
+        import hpcdev
+        hpcdev.bind(visibility="only")
+        import jax
+        print(len(jax.devices("gpu")), int(jax.numpy.arange(4).sum()))
+    """
+    assert python(program, "jax") == "1 6\n"
+
+
+def test_device_facts_equal_nvidia_smis():
+    device = json.loads(run(*HPCDEV, "devices", "--json"))["devices"][0]
+    name, uuid, capability, clock = smi("name", "uuid", "compute_cap", "clocks.max.sm")
+    assert (device["name"], device["uuid"], device["max_sm_clock_mhz"]) == (name, uuid, int(clock))
+    assert "{}.{}".format(*device["compute_capability"]) == capability
+    assert [field for field, value in device.items() if value is None] == ["problem"]
+    assert "No problem found" in run(*HPCDEV, "doctor")
+
+
+def test_check_on_four_ranks():
+    assert "PASSED: 4 ranks" in run("mpirun", "-n", 4, *HPCDEV, "check")
+
+
+def test_gpu_mpi_gives_a_verdict_rather_than_a_crash():
+    report = run("mpirun", "-n", 2, *HPCDEV, "check", "--gpu-mpi", status=None)
+    assert "not CUDA-aware" in report or "arrived intact" in report
+
+
+def test_occupancy_equals_the_driver_on_fresh_kernels():
+    program = """
+        import random, cupy, hpcdev
+        from cuda.bindings import driver
+        from hpcdev import occupancy
+        device, numbers, compared, registers = hpcdev.bind().device, random.Random(7), 0, set()
+        for _ in range(16):
+            live, tile = numbers.randint(1, 220), numbers.randint(1, 11000)
+            bound = numbers.choice(["", "__launch_bounds__(200)", "__launch_bounds__(640)"])
+            raw = cupy.RawKernel(f'''extern "C" __global__ void {bound} k(float *p, int n) {{
+                __shared__ float tile[{tile}]; float v[{live}];
+                _Pragma("unroll") for (int i = 0; i < {live}; i++) v[i] = p[i * n];
+                for (int t = 0; t < n; t++) {{ tile[t] = v[0]; __syncthreads();
+                    _Pragma("unroll") for (int i = 0; i < {live}; i++)
+                        v[i] = v[i] * v[(i + 1) % {live}] + tile[n - t]; }}
+                _Pragma("unroll") for (int i = 0; i < {live}; i++) p[i * n] = v[i]; }}''', "k")
+            if numbers.random() < 0.5:
+                most = device.shared_memory_per_block_optin - raw.shared_size_bytes
+                raw.max_dynamic_shared_size_bytes = most
+            kernel, function = occupancy.Kernel.from_function(raw), raw.kernel.ptr
+            assert kernel == occupancy.Kernel.from_function(driver.CUfunction(function))
+            registers.add(kernel.registers)
+            for dynamic in (0, *(numbers.randrange(top) for top in (3000, 30000, 240000))):
+                best = driver.cuOccupancyMaxPotentialBlockSize(function, 0, dynamic, 0)[2]
+                assert occupancy.best_block_size(device, kernel, dynamic) == best, (kernel, dynamic)
+                for size in numbers.sample(range(1, 1025), 50):
+                    asked = function, size, dynamic
+                    blocks = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(*asked)[1]
+                    assert occupancy.blocks_per_sm(device, kernel, size, dynamic) == blocks, asked
+                    compared += 1
+        print(compared, "equal, with registers", sorted(registers))
+    """
+    assert python(program, "cupy").startswith("3200 equal")
+
+
+def test_real_pinning():
+    show = ["grep", "Cpus_allowed:", "/proc/self/status"]
+    listing = run("mpirun", "-n", 2, *RUN, "--cpu-binding=nearest", "--", *show)
+    one, other = (int(word.replace(",", ""), 16) for word in listing.split()[1::2])
+    assert not one & other and one.bit_count() == other.bit_count() > 1
+
+
+def test_two_reserving_jobs_run_one_after_the_other(where):
+    stay = ["sh", "-c", f"date +%s.%N; {where} >&2; sleep 1; date +%s.%N"]
+    queued = [*RUN, "--device-count=1", "--reserve", "--on-busy=wait", "--", *stay]
+    jobs = [subprocess.Popen(queued, env=ENV, stdout=subprocess.PIPE) for _ in range(2)]
+    first, second = sorted(list(map(float, job.communicate()[0].split())) for job in jobs)
+    print(f"\nthe second started {second[0] - first[1]:.2f} s after the first had ended")
+    assert first[1] < second[0]
+
+
+def test_mps_serves_the_ranks_and_ends_with_them(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("m", numbered=False)
+    program = (
+        "import hpcdev; from cuda.bindings import driver as d; b = hpcdev.bind(mps=True); "
+        "which = d.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED; "
+        "print(f'{d.cuDeviceGetAttribute(which, b.ordinal)[1]}\\n', end='')"
+    )
+    for wrapper in ([], [*RUN, "--mps"]):
+        command = ["mpirun", "-n", 3, *wrapper, PYTHON, "-c", program]
+        assert run(*command, env={"TMPDIR": str(directory)}) == "1\n" * 3
+        ended = time.monotonic()
+        until(lambda: not any(directory.glob("hpcdev-mps-*")))
+        print(f"the server was gone {time.monotonic() - ended:.1f} s later")
