@@ -27,6 +27,7 @@ def python(code):
 
 
 BIND = python(f"import hpcdev; hpcdev.bind({CONFIG!r})")
+BIND_WITH_PYYAML = python("import hpcdev; hpcdev.bind('quoted.yaml')")
 BARE = python(
     "from cuda.bindings import driver as d; d.cuInit(0); "
     "assert not d.cuCtxSetCurrent(d.cuDevicePrimaryCtxRetain(0)[1])[0]"
@@ -53,10 +54,12 @@ def srun(rank, size, per_node):
 
 def binding():
     contenders = {"bind": processes(BIND, ENV), "cuda-python": processes(BARE, ENV)}
+    contenders["bind through PyYAML"] = processes(BIND_WITH_PYYAML, ENV)
     if find_spec("cupy"):
         contenders["CuPy"] = processes(CUPY, ENV)
     times = side_by_side(contenders, ROUNDS)
     print_ratio(times, "bind", "cuda-python", 1.10)
+    print_ratio(times, "bind through PyYAML", "cuda-python", 1.10)
     if "CuPy" in times:
         print_ratio(times, "bind", "CuPy", 0.5)
         print_ratio(times, "cuda-python", "CuPy")
@@ -67,12 +70,14 @@ def binding():
 
 def wrapper():
     contenders = {"run": processes(RUN, ENV), "yaml and pynvml": processes(NVML, ENV)}
+    contenders["run through PyYAML"] = processes([*RUN[:3], "quoted.yaml", *RUN[4:]], ENV)
     if shutil.which("nvidia-smi"):
         contenders["a shell wrapper"] = processes(SHELL, ENV)
     for size in (10, 100_000):
         contenders[f"run among {size} ranks"] = processes(RUN, ENV, [srun(1, size, 2)])
     times = side_by_side(contenders, ROUNDS)
     print_ratio(times, "run", "yaml and pynvml", 1.3)
+    print_ratio(times, "run through PyYAML", "yaml and pynvml", 1.3)
     if "a shell wrapper" in times:
         print_ratio(times, "run", "a shell wrapper", 2)
     print_ratio(times, "run among 100000 ranks", "run among 10 ranks")
@@ -104,6 +109,7 @@ def footprint():
 
 with tempfile.TemporaryDirectory() as empty:
     os.chdir(empty)  # or `python -c` would import a checkout
+    Path("quoted.yaml").write_text(Path(CONFIG).read_text() + 'title: "not the plainest YAML"\n')
     for part in (importing, wrapper, binding, footprint):
         part()
     (seconds,) = side_by_side({"check": processes([HPCDEV, "check"], ENV)}, 3).values()

@@ -10,9 +10,9 @@ import os
 import re
 from typing import Any, NamedTuple
 
-import yaml
-
+from hpcdev import yamlsimple
 from hpcdev.errors import SettingsError
+from hpcdev.yamlsimple import END, NULLS, Event
 
 MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 100
@@ -20,11 +20,6 @@ MAX_VALUES = 100_000
 MAX_EXPANSION = 20_000
 MAX_KEY = 1024  # YAML's own limit, for a key without `?`
 MAX_DIRECTIVES = 4096  # characters
-
-_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_NULLS = ("", "~", "null", "Null", "NULL")
-
-_Event = tuple[str, int, str | None, str | None]  # kind, line, anchor, text
 
 
 class Node:
@@ -57,7 +52,7 @@ class File:
         if len(data) > MAX_BYTES:
             raise SettingsError(
                 f"{path} is larger than the limit of {MAX_BYTES // 2**20} MiB for a YAML file. "
-                "Put hpcdev's part in a file of its own."
+                "If it is a parameter file, put hpcdev's part in a file of its own."
             )
         self.text = _mend(_decode(data))
         self._budget = MAX_EXPANSION
@@ -70,6 +65,8 @@ class File:
         return self.text.count("\n", 0, position) + 1
 
     def documents(self) -> list[Node]:
+        if (events := yamlsimple.events(self.text)) is not None:
+            return self._compose(events)
         self._limit_directives()
         unspaced = r"^([ \t]*[A-Za-z_][\w-]*[ \t]*):(?!\s|//|[^\s{]*:(?:\s|$))"
         spaced = re.sub(unspaced, r"\1: ", self.text, count=MAX_VALUES, flags=re.MULTILINE)
@@ -157,7 +154,7 @@ class File:
                     f"limit of {MAX_DIRECTIVES} characters. Put hpcdev's part in a file of its own."
                 )
 
-    def _with_any_tab_width(self, text: str) -> list[_Event]:
+    def _with_any_tab_width(self, text: str) -> list[Event]:
         # Tabs alone indent the same at any width. Beside spaces they may not, so try the usual
         # widths, and accept the file if those that make sense of it agree on the nesting.
         tabbed = "\t" in text and re.search(r"^ *\t[ \t]*[^\s#]", text, re.MULTILINE)
@@ -179,15 +176,18 @@ class File:
             )
         return readings[0]
 
-    def _events(self, text: str) -> list[_Event]:
+    def _events(self, text: str) -> list[Event]:
         """The parse as a flat list."""
-        events: list[_Event] = []
+        import yaml
+
+        loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+        events: list[Event] = []
         depth = 0
         try:
-            for count, event in enumerate(yaml.parse(text, Loader=_Loader)):
+            for count, event in enumerate(yaml.parse(text, Loader=loader)):
                 line = event.start_mark.line + 1 if event.start_mark else 1
                 if isinstance(event, yaml.ScalarEvent):
-                    null = not event.style and event.value in _NULLS
+                    null = not event.style and event.value in NULLS
                     events.append(("scalar", line, event.anchor, None if null else event.value))
                 elif isinstance(event, yaml.AliasEvent):
                     events.append(("alias", line, event.anchor, None))
@@ -196,7 +196,7 @@ class File:
                     events.append((kind, line, event.anchor, None))
                     depth += 1
                 elif isinstance(event, yaml.CollectionEndEvent):
-                    events.append(("end", 0, None, None))
+                    events.append(END)
                     depth -= 1
                 if depth > MAX_DEPTH or count > MAX_VALUES:
                     raise SettingsError(
@@ -221,7 +221,7 @@ class File:
             raise NotYaml(f"{self.at(line)}: not valid YAML: {cause}. Is it text?") from None
         return events
 
-    def _compose(self, events: list[_Event]) -> list[Node]:
+    def _compose(self, events: list[Event]) -> list[Node]:
         stack = [Node("sequence", 0)]
         anchors: dict[str | None, Node] = {}
         for kind, line, anchor, text in events:

@@ -31,7 +31,7 @@ class _Item(NamedTuple):
 
 def from_file(path: str, host: str, warnings: list[str]) -> list[Layer]:
     """The file's layers for this host, weakest first."""
-    from hpcdev import yamlfile  # PyYAML loads only for those who have a file
+    from hpcdev import yamlfile  # only for those who have a file
 
     file = yamlfile.load(path)
     try:

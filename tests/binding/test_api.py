@@ -23,7 +23,7 @@ def test_a_plain_bind_changes_nothing_and_loads_little(cluster):
         before, loaded = (dict(os.environ), os.sched_getaffinity(0)), set(sys.modules)
         hpcdev.bind("p.yaml")
         assert (dict(os.environ), os.sched_getaffinity(0)) == before
-        assert not {"pynvml", "mpi4py", "rich", "argparse"} & (set(sys.modules) - loaded)
+        assert not {"pynvml", "mpi4py", "rich", "yaml"} & (set(sys.modules) - loaded)
     """)
     assert not cluster.events("nvml")
 

@@ -5,9 +5,10 @@ __global__ void answer(int *out) { *out = 6 * 7; }
 
 int main() {
     char bus[32];
-    int *out, count;
-    if (cudaGetDeviceCount(&count) || cudaMallocManaged(&out, sizeof *out)) return 1;
+    int *out, count, result;
+    if (cudaGetDeviceCount(&count) || cudaMalloc(&out, sizeof *out)) return 1;
     answer<<<1, 1>>>(out);
-    if (cudaDeviceSynchronize() || cudaDeviceGetPCIBusId(bus, sizeof bus, 0)) return 1;
-    printf("%d %s %d\n", count, bus, *out);
+    if (cudaMemcpy(&result, out, sizeof result, cudaMemcpyDeviceToHost)) return 1;
+    if (cudaDeviceGetPCIBusId(bus, sizeof bus, 0)) return 1;
+    printf("%d %s %d\n", count, bus, result);
 }

@@ -5,7 +5,7 @@ import sys
 import pytest
 import yaml
 
-from hpcdev import SettingsError, yamlfile
+from hpcdev import SettingsError
 from hpcdev.settings.resolve import resolve
 
 
@@ -20,7 +20,7 @@ def _clean_start(monkeypatch, tmp_path):
 @pytest.fixture(params=["libyaml", "python"])
 def either_parser(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(yamlfile, "_Loader", yaml.BaseLoader)
+        monkeypatch.delattr(yaml, "CBaseLoader", raising=False)
     elif not yaml.__with_libyaml__:
         pytest.skip("this PyYAML was built without libyaml")
 
