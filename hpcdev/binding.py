@@ -2,7 +2,8 @@
 
 import os
 import threading
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from hpcdev.announcement import announce
 from hpcdev.assignment import Assignment
@@ -10,9 +11,11 @@ from hpcdev.errors import HpcdevError, SettingsError
 from hpcdev.job import abort, launchers, mpi
 from hpcdev.job.handover import Handover
 from hpcdev.node import cuda, survey
-from hpcdev.node.device import Device, from_gpu
 from hpcdev.settings.resolve import Config, from_keywords, resolve
 from hpcdev.settings.table import Layer, Settings
+
+if TYPE_CHECKING:
+    from hpcdev.node.device import Device
 
 _lock = threading.RLock()
 _latest: "Binding | None" = None
@@ -27,12 +30,20 @@ class Binding:
         self.size: int | None = job.size
         self.local_rank: int | None = job.local_rank
         self.local_size: int | None = job.local_size
-        self.devices: tuple[Device, ...] = _devices(assignment)
-        self.device: Device | None = self.devices[0] if self.devices else None
         self.ordinal: int | None = context.ordinal if context else None
         self._assignment = assignment
         self._pid = os.getpid()
         self._count = 1
+
+    @cached_property
+    def devices(self) -> "tuple[Device, ...]":
+        """All of the rank's GPUs. They are described on first use, which many programs skip."""
+        return _devices(self._assignment, forked=self._pid != os.getpid())
+
+    @property
+    def device(self) -> "Device | None":
+        """The first of them, which has the context."""
+        return self.devices[0] if self.devices else None
 
     def activate(self) -> None:
         """Make the context current on the calling thread. New threads do not inherit it."""
@@ -61,7 +72,7 @@ class Binding:
         return f"<Binding of rank {self.rank}, local rank {self.local_rank}: {target}>"
 
     def _refuse_fork(self) -> None:
-        if self._pid != os.getpid() and self.device:
+        if self._pid != os.getpid() and self._assignment.own:
             from hpcdev.node import diagnosis
 
             raise HpcdevError(diagnosis.FORKED)
@@ -163,11 +174,14 @@ def assignment_of(binding: Binding) -> Assignment:
     return binding._assignment
 
 
-def _devices(assignment: Assignment) -> tuple[Device, ...]:
+def _devices(assignment: Assignment, forked: bool) -> "tuple[Device, ...]":
+    """In a forked child CUDA does not answer, so the limits are None there."""
+    from hpcdev.node.device import from_gpu
+
     if assignment.acquired is None:
         return ()
     in_cuda = assignment.own
-    if in_cuda[0].ordinal is None:  # they were chosen through NVML, whose figures differ a little
+    if in_cuda[0].ordinal is None and not forked:  # NVML's figures differ a little
         by_key = {gpu.key: gpu for gpu in survey.through_cuda()}
         in_cuda = [by_key.get(gpu.key, gpu)._replace(uuid=gpu.uuid) for gpu in in_cuda]
     return tuple(

@@ -15,8 +15,9 @@ from hpcdev import locks, log
 from hpcdev.errors import HpcdevError
 from hpcdev.node.gpu import Gpu
 
-_NAME = re.compile(
-    r"([0-9a-f-]{1,64})\.(shared|reserved)\.([0-9a-z-]{1,64})\.([0-9]{1,9})\.([0-9]{1,9})\.[0-9a-f]+"
+_NAME = (
+    r"([0-9a-f-]{1,64})\.(shared|reserved)\.([0-9a-z-]{1,64})"
+    r"\.([0-9]{1,9})\.([0-9]{1,9})\.[0-9a-f]+"
 )
 _PATIENCE = {False: 5.0, True: 30.0}  # for the directory's lock, by whether the job reserves
 
@@ -51,7 +52,7 @@ class Hold(NamedTuple):
 def scan(directory: locks.LockDir, sweep: bool = False) -> list[Hold]:
     found = []
     for name in directory.names():
-        match = _NAME.fullmatch(name)
+        match = re.fullmatch(_NAME, name)
         live = directory.read_if_locked(name) if match else None
         if match and live:
             status, content = live

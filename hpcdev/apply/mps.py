@@ -18,9 +18,12 @@ _START_LIMIT = 45
 
 
 def site_server_answers() -> bool:
-    """A pid file can outlive its daemon, and the pid be reused, so ask where that is possible."""
-    if not mps.running():
+    """A pid file can outlive its daemon, and the pid be reused."""
+    pid = mps.daemon_pid(mps.pipe_directory())
+    if pid is None:
         return False
+    if mps.is_control_program(pid):  # ranks that ask the daemon at once may be refused (580)
+        return True
     try:
         done = subprocess.run(
             [mps.CONTROL], input=b"get_server_list\n", capture_output=True, timeout=10

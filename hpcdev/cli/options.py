@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn, TypeVar
 
 from hpcdev.cli import COMMANDS
+from hpcdev.cli.flags import SWITCHES
 from hpcdev.errors import SettingsError
-from hpcdev.settings import table, values
+from hpcdev.settings import table
 from hpcdev.settings.spelling import suggest
 from hpcdev.settings.table import Layer, Setting
 
 T = TypeVar("T")
-
-_SWITCHES = [s.flag for s in table.TABLE if s.parse is values.boolean]
 
 
 class Parser(argparse.ArgumentParser):
@@ -35,7 +34,7 @@ class Parser(argparse.ArgumentParser):
         group.add_argument("-c", "--config", metavar="FILE", help="a YAML parameter file")
         self._settings = list(settings)
         for setting in self._settings:
-            if setting.flag in _SWITCHES:
+            if setting.flag in SWITCHES:
                 group.add_argument(
                     setting.flag, action=argparse.BooleanOptionalAction, help=setting.help
                 )
@@ -76,7 +75,7 @@ class Parser(argparse.ArgumentParser):
 def _is_switch_with_value(words: list[str]) -> bool:
     """`--reserve true -- ./program`, as opposed to running the program `true`."""
     more = words[2:] and words[2].startswith("--")
-    return bool(more) and words[0] in _SWITCHES and words[1].lower() in ("true", "false")
+    return bool(more) and words[0] in SWITCHES and words[1].lower() in ("true", "false")
 
 
 def _with_plain_switches(arguments: list[str]) -> list[str]:
@@ -84,9 +83,9 @@ def _with_plain_switches(arguments: list[str]) -> list[str]:
     plain: list[str] = []
     for word in arguments:
         flag, _, value = word.partition("=")
-        if plain and plain[-1] in _SWITCHES and word.lower() in ("true", "false"):
+        if plain and plain[-1] in SWITCHES and word.lower() in ("true", "false"):
             flag, value = plain.pop(), word
-        if flag in _SWITCHES and value:
+        if flag in SWITCHES and value:
             setting = next(s for s in table.TABLE if s.flag == flag)
             word = flag if table.parse(setting, value, flag).value else f"--no-{flag[2:]}"
         plain.append(word)

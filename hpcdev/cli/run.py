@@ -8,11 +8,11 @@ from contextlib import suppress
 from hpcdev import log
 from hpcdev.announcement import announce
 from hpcdev.assignment import Assignment
-from hpcdev.cli import die_of
-from hpcdev.cli.options import Parser
+from hpcdev.cli import die_of, flags
 from hpcdev.errors import HpcdevError, SettingsError
 from hpcdev.job import abort, launchers
 from hpcdev.settings.resolve import resolve
+from hpcdev.settings.table import Layer
 
 OWN_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127
 
@@ -37,11 +37,18 @@ def _interrupted(number: int, frame: object) -> None:
     die_of(number)
 
 
-def _assign(arguments: list[str], host: str) -> tuple[list[str], dict[str, str]]:
+def _parse(arguments: list[str]) -> tuple[str | None, Layer, list[str]]:
+    from hpcdev.cli.options import Parser
+
     parser = Parser("run", "hpcdev run [settings] -- PROGRAM [ARGUMENT ...]")
     parser.add_settings()
     options, command = parser.parse_with_command(arguments)
-    settings = resolve(host, options.config, parser.flags(options))
+    return options.config, parser.flags(options), command
+
+
+def _assign(arguments: list[str], host: str) -> tuple[list[str], dict[str, str]]:
+    config, given, command = flags.read(arguments) or _parse(arguments)
+    settings = resolve(host, config, given)
     if settings.launcher == "mpi":
         raise SettingsError(
             f"{settings.cite('launcher')} is for bind(): the wrapper never starts MPI, as the "

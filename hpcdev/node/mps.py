@@ -25,5 +25,13 @@ def daemon_pid(directory: str) -> int | None:
     return pid if pid > 0 and os.path.exists(f"/proc/{pid}") else None
 
 
+def is_control_program(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return file.read().partition(b"\0")[0].endswith(CONTROL.encode())
+    except OSError:
+        return False
+
+
 def running() -> bool:
     return daemon_pid(pipe_directory()) is not None

@@ -1,11 +1,11 @@
-"""The only module that talks to NVML. It loads on first use, and never sees the mask."""
+"""The way to NVML. It loads on first use, and never sees the mask."""
 
 import os
 from functools import cache
 from typing import Any, NamedTuple
 
 from hpcdev.errors import HpcdevError
-from hpcdev.node import architectures
+from hpcdev.node import architectures, nvml_direct
 from hpcdev.node.gpu import COMPUTE_MODES, Gpu, bus_id, pci_order
 
 NO_PERMISSION = 4
@@ -13,17 +13,26 @@ VERSION_MISMATCH = 18
 SM_CLOCK, MEMORY_CLOCK = 1, 2
 
 _FAULTS = {15: "lost: it has fallen off the bus", 16: "faulty: it needs a reset"}
+_CAUSES = {
+    3: "not supported",
+    NO_PERMISSION: "no permission",
+    9: "the driver is not loaded",
+    nvml_direct.LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 cannot be loaded",
+    nvml_direct.FUNCTION_NOT_FOUND: "the driver is too old for this function",
+    VERSION_MISMATCH: "driver/library version mismatch",
+}
 
 _handles: dict[str, Any] = {}  # by Gpu.key
 
 
 class NvmlError(HpcdevError):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str | None = None) -> None:
         super().__init__(status, message)
         self.status = status
 
     def __str__(self) -> str:
-        return f"NVML: {self.args[1]}"
+        cause = self.args[1] or (_CAUSES | _FAULTS).get(self.status, f"error {self.status}")
+        return f"NVML: {cause}"
 
 
 class Usage(NamedTuple):
@@ -33,35 +42,44 @@ class Usage(NamedTuple):
     process_ids: tuple[int, ...]
 
 
+def _direct(function: str, *arguments: object) -> Any:
+    status, result = nvml_direct.call(function, *arguments)
+    if status:
+        raise NvmlError(status)
+    return result
+
+
 @cache
-def _started(pid: int) -> Any:
+def _start(pid: int) -> None:
+    """Once a process: a forked child must start it again."""
+    _direct("InitWithFlags", 0)
+    _handles.clear()
+
+
+@cache
+def _pynvml(pid: int) -> Any:
     try:
         import pynvml
     except ImportError as error:
         raise NvmlError(12, f"cannot import pynvml ({error}); install nvidia-ml-py") from None
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        raise NvmlError(error.value, _explain(error)) from None
-    _handles.clear()
+    _through(pynvml, "Init")  # NVML counts its starts; this one only loads pynvml's functions
     return pynvml
 
 
-def _explain(error: Any) -> str:
+def _through(pynvml: Any, function: str, *arguments: object) -> Any:
     try:
-        return str(error)
-    except Exception:  # for a rare status pynvml asks the library, which may be the trouble
-        return f"error {error.value}"
+        return getattr(pynvml, f"nvml{function}")(*arguments)
+    except AttributeError:
+        raise NvmlError(13, f"this nvidia-ml-py has no nvml{function}") from None
+    except pynvml.NVMLError as error:
+        raise NvmlError(error.value) from None
 
 
 def call(function: str, *arguments: object) -> Any:
-    library = _started(os.getpid())  # a forked child must start it again
-    try:
-        return getattr(library, f"nvml{function}")(*arguments)
-    except AttributeError:
-        raise NvmlError(13, f"this nvidia-ml-py has no nvml{function}") from None
-    except library.NVMLError as error:
-        raise NvmlError(error.value, _explain(error)) from None
+    _start(os.getpid())
+    if function in nvml_direct.FUNCTIONS:
+        return _direct(function, *arguments)
+    return _through(_pynvml(os.getpid()), function, *arguments)
 
 
 def ask(function: str, *arguments: object) -> Any:
@@ -111,7 +129,7 @@ def _gpu(handle: Any, clocks: bool) -> Gpu:
     gpu = Gpu(
         uuid=uuid,
         name=field("DeviceGetName"),
-        bus_id=bus_id(pci.busId) if pci else None,
+        bus_id=bus_id(pci.busId.decode(errors="replace")) if pci else None,
         capability=capability,
         sm_count=cores // per_sm if cores and per_sm else None,
         memory=memory.total if memory else None,
@@ -142,7 +160,7 @@ def _instances(parent: Any, board: Gpu) -> list[Gpu]:
 
 def handle_of(gpu: Gpu) -> Any:
     """NVML's handle for a GPU that may have come from CUDA. Raises NvmlError."""
-    _started(os.getpid())
+    _start(os.getpid())
     if gpu.key not in _handles:
         boards()
     if gpu.key not in _handles:

@@ -1,4 +1,4 @@
-"""The short cut for the plainest YAML gives what PyYAML gives, line numbers included, or nothing."""
+"""The short cut for the plainest YAML gives nothing, or what PyYAML gives, with its lines."""
 
 from pathlib import Path
 

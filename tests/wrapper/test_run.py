@@ -80,6 +80,30 @@ def test_failures_have_envs_statuses(cluster, arguments, status, words):
     assert words in result.err and "Traceback" not in result.err
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "-c p.yaml --device-offset 2 --reserve",
+        "--config=p.yaml --device-offset=2 --reserve=yes",
+        "-cp.yaml --device-offset=1 --device-offset=2 --reserve true --no-mps",
+    ],
+)
+def test_every_spelling_of_the_flags(cluster, options):
+    cluster.write("p.yaml", "hpcdev: {visibility: all}")
+    for end in (["--", "program", 2], ["--log-level=info", "program", 2]):
+        result = cluster.run(*RUN, *options.split(), *end)
+        assert "GPU 2 (" in result.err and len(result.reports[0]["visible"]) == 4
+        assert ".reserved." in os.listdir(cluster.locks)[0]
+
+
+def test_the_usual_start_loads_no_library(cluster):
+    cluster.write("p.yaml", "deviceOffset: 1")
+    result = cluster.run(*RUN, "-c", "p.yaml", "--", "true", env={"PYTHONPROFILEIMPORTTIME": 1})
+    loaded = {line.split()[-1] for line in result.err.splitlines()}
+    assert "hpcdev.assignment" in loaded
+    assert not loaded & {"yaml", "pynvml", "cuda", "rich", "mpi4py", "argparse", "logging"}
+
+
 def test_a_script_without_a_first_line_runs(cluster):
     cluster.write("script", 'echo "$1"').chmod(0o755)
     assert cluster.run(*RUN, "./script", "a b").out == "a b\n"
