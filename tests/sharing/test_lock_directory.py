@@ -74,7 +74,7 @@ def as_user(cluster):
     """Start hpcdev as another user. Python may live in root's home, so it loads first."""
     need(os.geteuid() == 0, "needs root, to be two other users")
     program = """
-import os, pwd, sys, hpcdev.cli.run, hpcdev.cli.options, locale, shutil
+import os, pwd, sys, hpcdev.cli.run, hpcdev.cli.options, locale, shutil, socket
 os.setgid(int(sys.argv[1]))
 os.setuid(int(sys.argv[1]))
 os.umask(0o077)
