@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 DEFAULT_PATHS = ("/run/lock/hpcdev", "/tmp/hpcdev")
 
 # Shell scripts reuse descriptors 3 to 9, and a closed standard stream leaves 0 to 2 free.
-_FIRST_SAFE_FD = 64
+# From 64 the kernel must grow its table, which takes a process with threads some 15 ms.
+_FIRST_SAFE_FD = 30
 
 
 def out_of_the_way(fd: int) -> int:

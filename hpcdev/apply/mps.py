@@ -2,10 +2,7 @@
 
 import fcntl
 import os
-import shutil
-import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 
 from hpcdev import locks
@@ -24,6 +21,8 @@ def site_server_answers() -> bool:
         return False
     if mps.is_control_program(pid):  # ranks that ask the daemon at once may be refused (580)
         return True
+    import subprocess
+
     try:
         done = subprocess.run(
             [mps.CONTROL], input=b"get_server_list\n", capture_output=True, timeout=10
@@ -63,7 +62,7 @@ def _variables(directory: str) -> dict[str, str]:
 
 
 def _private_directory() -> str:
-    if not shutil.which(mps.CONTROL):
+    if not any(os.access(os.path.join(path, mps.CONTROL), os.X_OK) for path in os.get_exec_path()):
         raise HpcdevError(
             f"mps is set, but {mps.CONTROL} is not on PATH. It comes with the driver's compute "
             "utilities: add it, or run without mps."
@@ -71,7 +70,9 @@ def _private_directory() -> str:
     for parent in (os.environ.get("TMPDIR", ""), "/tmp"):
         with suppress(OSError):
             if 0 < len(parent) < 50:  # the server's sockets have 108 bytes for their path
-                return tempfile.mkdtemp(prefix="hpcdev-mps-", dir=os.path.abspath(parent))
+                path = os.path.abspath(f"{parent}/hpcdev-mps-{os.urandom(6).hex()}")
+                os.mkdir(path, 0o700)
+                return path
     raise HpcdevError("MPS needs a directory in /tmp or TMPDIR, and neither is writable.")
 
 
@@ -89,6 +90,8 @@ def _lease(directory: str) -> int:
 
 
 def _start(directory: str, uuids: list[str]) -> None:
+    import subprocess  # only the node's first rank needs it
+
     keeper = os.path.join(os.path.dirname(__file__), "mps_keeper.py")
     try:
         said = subprocess.run(

@@ -7,7 +7,6 @@ It runs apart from the ranks, so that it outlives their SIGKILL, and imports not
 
 import fcntl
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -50,7 +49,7 @@ def _start(control: str, directory: str) -> str:
         while done.returncode == 0 and time.monotonic() < deadline:
             if _daemon(control, directory) and _command(control, b"get_server_list\n", 5):
                 return "ready"
-            time.sleep(0.005)
+            time.sleep(0.002)
         output.seek(0)
         said = output.read(1000).strip()
     if done.returncode:
@@ -59,6 +58,8 @@ def _start(control: str, directory: str) -> str:
 
 
 def _stop(control: str, directory: str) -> None:
+    import shutil  # not at the top, where the ranks would wait for it
+
     pid = _daemon(control, directory)
     _command(control, b"quit\n", _QUIT_LIMIT)
     deadline = time.monotonic() + 2

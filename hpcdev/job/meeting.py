@@ -201,7 +201,7 @@ class Meeting(Team):
                 if time.monotonic() > deadline:
                     raise self._absent(self._members[:1], self._limit)
                 time.sleep(pause)
-                pause = min(pause * 1.3, 0.05)
+                pause = min(pause * 1.1, 0.05)
         finally:
             directory.close()
         self._lines = [line]
