@@ -71,7 +71,7 @@ def test_a_wheel_without_an_mpi_library(cluster, mpich, repository):
 def test_from_git_with_the_oldest_python_and_cuda_python_12(cluster, repository):
     oldest = os.environ.get("HPCDEV_TEST_OLDEST_PYTHON")
     need(oldest, "needs HPCDEV_TEST_OLDEST_PYTHON: a Python 3.10")
-    install(cluster, oldest, f"hpcdev[mpich,examples] @ git+file://{repository}", "cuda-python<13")
+    install(cluster, oldest, f"git+file://{repository}", "cuda-python<13", "mpich", "numpy")
     versions = cluster.run("hpcdev", "doctor").out.split()
     assert versions[versions.index("python") + 1].startswith("3.10.")
     assert versions[versions.index("cuda-bindings") + 1].startswith("12.")
