@@ -1,0 +1,96 @@
+"""The manual's examples run, and what it quotes and links to exists."""
+
+import ast
+import dataclasses
+import re
+
+import pytest
+
+import hpcdev
+from hpcdev.checks.findings import KINDS
+
+from rig.cluster import PYTHON, ROOT
+from rig.gpus import H100
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def examples(*languages):
+    return [
+        pytest.param(code, id=f"{path.stem}-{number}")
+        for path in PAGES
+        for number, (language, code) in enumerate(
+            re.findall(r"```(\w+)\n(.*?)```", path.read_text(), re.DOTALL)
+        )
+        if language in languages
+    ]
+
+
+@pytest.fixture
+def desk(cluster, mpich):
+    """A node, and the files that the examples speak of."""
+    cluster.node([H100] * 4, root=1)
+    (cluster.path / "configs").symlink_to(ROOT / "configs")
+    cluster.write("params.yaml", "deviceOffset: 0\n")
+    for name in ("simulation", "solve"):
+        cluster.write(name, "#!/bin/sh\nexec program >/dev/null").chmod(0o755)
+    for name in "abcde":
+        cluster.write(f"{name}.in")
+    return cluster
+
+
+@pytest.mark.parametrize("example", examples("console"))
+def test_commands_print_what_is_shown(desk, example):
+    """In any order, with ... for anything, and any number of blanks for any other."""
+    for step in example.split("$ ", 1)[1].split("\n$ "):
+        command, *shown = step.splitlines()
+        result = desk.run("bash", "-c", command)
+        printed = [" ".join(line.split()) for line in (result.out + result.err).splitlines()]
+        for line in shown:
+            pieces = (re.escape(" ".join(piece.split())) for piece in line.split("..."))
+            pattern = ".*".join(pieces)
+            assert any(re.fullmatch(pattern, real) for real in [*printed, ""]), (line, printed)
+
+
+@pytest.mark.parametrize("example", examples("sh"))
+def test_scripts_run(desk, example):
+    assert "ERROR" not in desk.run("bash", "-ec", example).err
+
+
+@pytest.mark.parametrize("example", examples("python"))
+def test_programs_run(desk, mpich, example):
+    desk.run(*mpich.command(2), PYTHON, "-c", example)
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+    assert path.name == "README.md" or f"(docs/{path.name})" in PAGES[0].read_text()
+
+
+def test_quoted_messages_are_real():
+    texts = [
+        node.value
+        for source in (ROOT / "hpcdev").rglob("*.py")
+        for node in ast.walk(ast.parse(source.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    cells = re.findall(r"(?m)^\| (`.*?`) \|", page("troubleshooting.md"))
+    quotes = [quote for cell in cells for quote in re.findall("`(.*?)`", cell)]
+    assert quotes and [q for q in quotes if not any(q in text for text in texts)] == []
+
+
+def test_every_finding_field_and_export_is_documented():
+    for kind, (level, _) in KINDS.items():
+        assert f"| {level} | `{kind}` |" in page("check.md")
+    names = [*hpcdev.__all__, *(field.name for field in dataclasses.fields(hpcdev.Device))]
+    assert [name for name in names if name not in page("api.md")] == []
