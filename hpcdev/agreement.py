@@ -68,21 +68,24 @@ def _reason(settings: Settings, job: Job) -> str | None:
         or (policy == "nearest" and settings.cpu_binding == "keep"),
         # Two waiting jobs could each hold half of what the other needs.
         "onBusy": settings.on_busy == "wait" and job.local_size,
+        "mps": settings.mps and job.local_size,  # one rank tries a GPU for all that share it
     }
     return next((key for key, applies in reasons.items() if applies), None)
 
 
-def with_peers(request: Request, team: Team) -> Request:
+def with_peers(request: Request, team: Team, launch_name: str) -> tuple[Request, str]:
     """Learn where each rank is pinned, and which have this one's GPUs and settings.
 
-    Only among those may one rank decide for the others.
+    Only among those may one rank decide for the others. The ranks also get a name for their holds
+    that no other job has, as two that one script starts can have one `launch_name`.
     """
     values = request.settings.values
     wishes = [values[key] for key in values if key.startswith("device") or key in _ALSO_CHOOSING]
     view = zlib.crc32(ascii([[gpu.uuid for gpu in request.gpus], wishes]).encode())
-    heard = team.exchange([view, ranges.join(sorted(os.sched_getaffinity(0)))])
+    heard = team.exchange([view, ranges.join(sorted(os.sched_getaffinity(0))), os.urandom(4).hex()])
+    name = f"{launch_name[:50]}-{heard[min(heard)][2]}"
     peers = tuple(rank for rank in sorted(heard) if heard[rank][0] == view)
     if request.topology is None or request.local_rank != peers[0]:
-        return request._replace(peers=peers)
-    rank_cpus = {rank: frozenset(ranges.parse(cpus)) for rank, (_, cpus) in heard.items()}
-    return request._replace(peers=peers, rank_cpus=rank_cpus)
+        return request._replace(peers=peers), name
+    rank_cpus = {rank: frozenset(ranges.parse(told[1])) for rank, told in heard.items()}
+    return request._replace(peers=peers, rank_cpus=rank_cpus), name

@@ -37,7 +37,7 @@ class Assignment:
         handed: Handover | None = None,
     ) -> None:
         self.settings = settings
-        self._handed = handed or handover.read(job)
+        self._handed = handed or handover.read(job, settings.local_rank is not None)
         self.job = self._handed.restore(job) if self._handed else job
         self._agreement = agreement.Agreement(settings, self.job, self._handed, collective)
         self._command = command
@@ -83,6 +83,8 @@ class Assignment:
             self._place(team)
         if self._command is None:
             os.environ.update(self.variables)
+            if len(self.shown or ()) > len(self.own):  # a child would rotate the mask once more
+                os.environ.update(self._handover())
             self._make_context()
 
     def release(self) -> None:
@@ -116,13 +118,12 @@ class Assignment:
         if reason and self.job.local_size is None and not seen.assigned:
             raise plan.unknown_size(settings.cite(reason))
         together = bool(reason and self.job.local_size)
+        name = self._agreement.launch()
         if together:
-            request = agreement.with_peers(request, team)
+            request, name = agreement.with_peers(request, team, name)
         outer = seen.handed.launches if seen.handed else ()
         program = os.path.basename(self._command or (sys.argv or [""])[0])
-        ledger = Ledger(
-            self._agreement.launch(), request.local_rank, f"{launch.label()}\n{program}"
-        )
+        ledger = Ledger(name, request.local_rank, f"{launch.label()}\n{program}")
         self._ledger = ledger
         self._undo.callback(ledger.close)
         if settings.reserve or not (seen.adopting and outer):  # else the wrapper's holds do
@@ -235,21 +236,31 @@ class Assignment:
             self.context = context
             self._undo.callback(context.release)
 
+    def _handover(self) -> dict[str, str]:
+        """The variables that tell a later `bind` of this choice."""
+        job, seen = self.job, self.seen
+        launches = seen.handed.launches if seen.handed else ()
+        if self._ledger:
+            launches = tuple(dict.fromkeys((*launches, self._ledger.launch)))
+        handed = Handover(
+            tuple(gpu.uuid for gpu in self.own),
+            same_rank=True,
+            launches=launches,
+            pinned=bool(self.locality and self.locality.share) or seen.already_pinned,
+            numbers=(job.rank, job.size, job.local_rank, job.local_size),
+            by=handover.BY_BIND if self._command is None else handover.BY_RUN,
+        )
+        return handover.variables(handed, [(self.shown or []).index(gpu) for gpu in self.own])
+
     def for_exec(self) -> dict[str, str]:
         """Let the holds outlast exec, and give the variables that the program gets."""
-        launches = self.seen.handed.launches if self.seen.handed else ()
         if self._ledger:
             self._ledger.outlast_exec()
-            launches = tuple(dict.fromkeys((*launches, self._ledger.launch)))
         if self._lease is not None:
             os.set_inheritable(self._lease, True)
-        share = self.locality.share if self.locality else None
-        pinned = bool(share) or self.seen.already_pinned
-        ordinals = [(self.shown or []).index(gpu) for gpu in self.own]
-        uuids = [gpu.uuid for gpu in self.own]
-        variables = self.variables | handover.variables(self.job, uuids, ordinals, launches, pinned)
-        if share and not os.environ.get("OMP_NUM_THREADS"):
-            variables["OMP_NUM_THREADS"] = str(len(share.cores))
+        variables = self.variables | self._handover()
+        if self.locality and self.locality.share and not os.environ.get("OMP_NUM_THREADS"):
+            variables["OMP_NUM_THREADS"] = str(len(self.locality.share.cores))
         return variables | environment.for_containers(variables)
 
 

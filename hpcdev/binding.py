@@ -9,7 +9,7 @@ from hpcdev.announcement import announce
 from hpcdev.assignment import Assignment
 from hpcdev.errors import HpcdevError, SettingsError
 from hpcdev.job import abort, launchers, mpi
-from hpcdev.job.handover import Handover
+from hpcdev.job.handover import BY_BIND, Handover
 from hpcdev.node import cuda, survey
 from hpcdev.settings.resolve import Config, from_keywords, resolve
 from hpcdev.settings.table import Layer, Settings
@@ -159,14 +159,21 @@ def _anew(settings: Settings, collective: mpi.Collective | None) -> Binding:
 
 
 def _narrowed_to(settings: Settings) -> Handover | None:
-    """A released binding's mask is still in force, so its indices can no longer be applied."""
-    if _latest is None or _latest._assignment.settings.values != settings.values:
+    """A released binding's mask is still in force, so indices no longer mean what they did."""
+    if _latest is None:
         return None
     before = _latest._assignment
-    if before.shown is None and not before.seen.adopting:
+    handed = before.seen.handed
+    if before.shown is None and not (handed and handed.same_rank and handed.by == BY_BIND):
         return None
-    launches = before.seen.handed.launches if before.seen.handed else ()
-    return Handover(tuple(gpu.uuid for gpu in before.own), True, launches, pinned=True)
+    for key in settings.given:
+        if key.startswith("device") and settings.values[key] != before.settings.values[key]:
+            raise SettingsError(
+                f"{settings.cite(key)} comes too late: an earlier bind has set this process's "
+                "mask. Use visibility: all to change GPUs within one process."
+            )
+    uuids, launches = tuple(gpu.uuid for gpu in before.own), handed.launches if handed else ()
+    return Handover(uuids, True, launches, pinned=before.locality is not None, by=BY_BIND)
 
 
 def assignment_of(binding: Binding) -> Assignment:

@@ -120,7 +120,9 @@ def open_directory(path: str | None, create: bool = True) -> LockDir:
         return LockDir(path, create)
     preferred, fallback = DEFAULT_PATHS
     with suppress(OSError):
-        directory = LockDir(preferred, create)
+        # If root made it where users cannot, their next jobs would miss the holds in the fallback.
+        anyone_may = bool(os.stat(os.path.dirname(preferred)).st_mode & stat.S_IWOTH)
+        directory = LockDir(preferred, create and anyone_may)
         if os.access(preferred, os.W_OK | os.X_OK):
             return directory
         directory.close()

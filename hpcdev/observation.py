@@ -45,7 +45,7 @@ def observe(settings: Settings, job: Job, handed: Handover | None, in_process: b
         key = "deviceSelection" if settings.device_selection == "cpu" else "deviceRanks"
         return Observation([], handed=handed, host_because=settings.cite(key))
     if handed and not handed.uuids:
-        return Observation([], handed=handed, host_because="assigned by `hpcdev run`")
+        return Observation([], handed=handed, host_because=f"assigned by {handed.by}")
     look = survey.through_cuda if in_process else survey.without_cuda
     try:
         gpus = look(clocks=settings.device_selection == "best")
@@ -63,7 +63,7 @@ def observe(settings: Settings, job: Job, handed: Handover | None, in_process: b
         index_of = {gpu.key: index for index, gpu in enumerate(gpus)}
         indices = [index_of[key] for uuid in handed.uuids if (key := Gpu(uuid).key) in index_of]
         if len(indices) == len(handed.uuids):
-            assigned = Assigned("`hpcdev run`", tuple(indices), divide=not handed.same_rank)
+            assigned = Assigned(handed.by, tuple(indices), divide=not handed.same_rank)
             return Observation(gpus, assigned, handed)
         warnings.append(
             f"{handover.UUIDS} names a GPU that is not visible here, so it is ignored: it comes "

@@ -88,17 +88,20 @@ class Acquirer:
         usages = self._usages() if measured and not self._adopting else []
         with self._ledger.turn() as holds:
             others, placed = self._sort(holds)
-            loads = [_load(usage, others[index]) for index, usage in enumerate(usages)]
+            indices = range(len(self._gpus))
+            lasting = {i: why for i in indices if (why := self._unusable(self._gpus[i]))}
+            busy = {i: why for i in indices if (why := self._busy(i, others[i], usages))} | lasting
+            loads = [(i in busy, _load(usage, others[i])) for i, usage in enumerate(usages)]
             plan = plans.make(self._request._replace(loads=loads))
-            lasting = {i: why for i in plan.window if (why := _unusable(self._gpus[i]))}
-            busy = {i: why for i in plan.window if (why := self._busy(i, others[i], usages))}
-            busy |= lasting
             rows = self._settle(plan, busy, placed)
             ours = {rank: rows[rank] for rank in (self._request.peers or (me,))}
             stranded = [rank for rank, row in ours.items() if row is None]
             if not stranded:
                 self._ledger.take([self._gpus[i] for row in ours.values() for i in row or ()])
-        hopeless = bool(stranded) and self._settle(plan, lasting, {})[stranded[0]] is None
+        # Under a wrapper, two jobs could each wait for the hold of the other's wrapper.
+        wrapped = self._adopting and bool(self._own_launches)
+        at_best = self._settle(plan, lasting, {}) if stranded else {}
+        hopeless = wrapped or any(at_best[rank] is None for rank in ours if stranded)
         return {
             "rows": [[rank, row] for rank, row in rows.items() if row],
             "choices": list(plan.choices.items()),
@@ -131,9 +134,23 @@ class Acquirer:
             ours = hold.launch == self._ledger.launch
             if ours and not self._together and hold.local_rank != self._team.me:
                 placed[hold.local_rank] = (*placed.get(hold.local_rank, ()), index_of[hold.key])
-            elif not (ours and self._together):
+            elif not (ours and self._together) or self._shuts_out(hold, index_of[hold.key]):
                 others[index_of[hold.key]].append(hold)
         return others, placed
+
+    def _shuts_out(self, hold: Hold, index: int) -> bool:
+        """Whether one of this job's ranks that decides apart has an exclusive GPU."""
+        apart = hold.local_rank not in self._request.peers
+        return apart and self._gpus[index].exclusive and not self._own_mps
+
+    def _unusable(self, gpu: Gpu) -> str | None:
+        """Why no wait would bring this GPU."""
+        if gpu.mode == "prohibited":
+            return "prohibited by its compute mode"
+        wanted = 0 if self._adopting else self._settings.min_free_memory or 0
+        if gpu.memory and gpu.memory < wanted:
+            return f"short of memory: {gpu.memory / 2**30:.1f} GiB in all, less than minFreeMemory"
+        return gpu.problem
 
     def _busy(self, index: int, holds: list[Hold], usages: list[nvml.Usage]) -> str | None:
         for hold in holds:
@@ -158,6 +175,12 @@ class Acquirer:
         if settings.reserve and move:
             plan, move = moves.swap_whole_gpus(plan, busy), False
         exclusive = {i for i, gpu in enumerate(self._gpus) if gpu.exclusive and not self._own_mps}
+        assigned = self._request.assigned
+        if assigned and assigned.tasks_per_gpu > 1:
+            # Which tasks share the scheduler's set is unknown, so round robin may be uneven.
+            even = moves.settle(plan, busy, exclusive, assigned.fair_load, placed, move)
+            if None not in even.values():
+                return even
         return moves.settle(plan, busy, exclusive, settings.max_ranks_per_device, placed, move)
 
     def _explain(
@@ -182,7 +205,10 @@ class Acquirer:
                 "skip": "Free a GPU, start fewer ranks on the node, or queue with onBusy: wait",
                 "wait": "No wait can cure that: start fewer ranks, or change the window",
             }
-            raise BusyError(f"{failure}. {remedies[settings.on_busy]}.")
+            remedy = remedies[settings.on_busy]
+            if self._adopting and self._own_launches:
+                remedy = "The outer `hpcdev run` has chosen: give reserve and onBusy to it"
+            raise BusyError(f"{failure}. {remedy}.")
         if any(offer["late"] for offer in failed):
             raise BusyError(f"{failure}. Gave up after {settings.cite('waitTimeout')} seconds.")
         if "waiting" not in told:
@@ -249,10 +275,6 @@ class Acquirer:
             self._context.release()
             self._context = None
         self._ledger.keep_only([])
-
-
-def _unusable(gpu: Gpu) -> str | None:
-    return gpu.problem or ("prohibited by its compute mode" if gpu.mode == "prohibited" else None)
 
 
 def _doubtful(gpu: Gpu) -> bool:

@@ -165,11 +165,12 @@ class Diagnosis:
                 facts[f"holds on GPU {index}"] = "; ".join(users)
 
     def _choice(self, facts: dict[str, object]) -> None:
-        settings, handed = self._settings, handover.read(self._job)
-        job = handed.restore(self._job) if handed else self._job
+        settings = self._settings
         if settings is None:
             facts["target"] = "none until the settings are mended"
             return
+        handed = handover.read(self._job, settings.local_rank is not None)
+        job = handed.restore(self._job) if handed else self._job
         seen = observation.observe(settings, job, handed, in_process=False)
         self.warnings += seen.warnings
         if seen.host_because:

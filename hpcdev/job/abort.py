@@ -24,6 +24,11 @@ def end_job(status: int) -> None:
         module.COMM_WORLD.Abort(status)
     elif "MPI_LOCALRANKID" in os.environ and os.environ.get("PMI_SIZE") != "1":
         # Hydra would leave the other ranks waiting in MPI_Init.
+        if "PMI_PORT" in os.environ and "PMI_FD" not in os.environ:
+            import signal
+
+            _flush()
+            signal.raise_signal(signal.SIGKILL)  # with no line to Hydra, only this tells it
         with suppress(KeyError, ValueError, OverflowError, OSError):
             fd = int(os.environ["PMI_FD"])
             if stat.S_ISSOCK(os.fstat(fd).st_mode):
@@ -44,6 +49,8 @@ def end_job_on_uncaught_errors() -> None:
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if not isinstance(error, HpcdevError):
             previous(kind, error, trace)
+            if isinstance(error.__cause__ or error.__context__, HpcdevError):
+                end_job(1)
             return
         # One tagged record: a thousand interleaved tracebacks would bury the cause.
         log.fatal(f"{kind.__name__}: {error}")

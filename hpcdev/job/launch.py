@@ -5,23 +5,24 @@ import zlib
 from contextlib import suppress
 
 from hpcdev import ranges
+from hpcdev.job import processes
 from hpcdev.job.launchers import BY_NAME, Job, first_set
 
 
 def identity(job: Job) -> str:
-    """A name that this node's ranks of one launch share, and no other launch has."""
-    launcher = BY_NAME.get(job.launcher)
+    """A name that this node's ranks of one launch share, by which they find each other."""
+    launcher = BY_NAME.get("srun" if job.srun_task else job.launcher)
     names = launcher.identity.split() if launcher else []
     told = zlib.crc32(os.fsencode(" ".join(os.environ.get(name, "") for name in names)))
     if job.local_size == 1:
         # Not its launch's: one task's script may start many programs, each a job of its own.
         pid = os.getpid()
-    elif job.launcher == "srun" and os.environ.get("SLURM_JOB_ID", "").isdecimal():
+    elif job.srun_task and os.environ.get("SLURM_JOB_ID", "").isdecimal():
         # The step's name holds even where each task has a pid namespace of its own.
         return f"s{int(os.environ['SLURM_JOB_ID'][:18])}-{told:x}"
     else:
         pid = _starter(job)
-    return f"{pid}-{_status(pid)[1]}-{told:x}"
+    return f"{pid}-{processes.parent_and_start(pid)[1]}-{told:x}"
 
 
 def label() -> str:
@@ -75,26 +76,8 @@ def _starter(job: Job) -> int:
     names = f"{launcher.local_rank} {launcher.rank}" if launcher else "HPCDEV_LOCAL_RANK"
     sizes = launcher.size if launcher else ""
     marks = [first_set(os.environ, names), first_set(os.environ, sizes)]
-    mine = {os.fsencode(f"{name}={os.environ[name]}") for name in marks if name}
+    mine = {name: os.environ[name] for name in marks if name}
     pid = os.getppid()
-    while mine and pid > 1 and mine <= _environment(pid):
-        pid = _status(pid)[0]
+    while mine and pid > 1 and processes.started_with(pid, mine):
+        pid = processes.parent_and_start(pid)[0]
     return pid
-
-
-def _environment(pid: int) -> set[bytes]:
-    try:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            return set(file.read().split(b"\0"))
-    except OSError:  # a daemon of root's
-        return set()
-
-
-def _status(pid: int) -> tuple[int, int]:
-    """A process's parent, and its start time, which tells it from a later one with its pid."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-        return int(fields[1]), int(fields[19])
-    except (OSError, IndexError, ValueError):
-        return 0, 0

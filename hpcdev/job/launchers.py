@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from hpcdev import log, ranges
 from hpcdev.errors import HpcdevError, SettingsError
+from hpcdev.job import processes
 from hpcdev.settings.table import Settings
 
 Environment = Mapping[str, str]
@@ -117,9 +119,16 @@ def detect(env: Environment, forced: str | None = None) -> Job:
             "launcher, or leave the setting out."
         )
     job = _read(launcher, env, host)
+    if launcher.name == "torchrun" != forced and "TORCHELASTIC_RUN_ID" not in env:
+        # Job scripts copy the real launcher's numbers into these variables.
+        with suppress(HpcdevError):
+            real = detect({k: v for k, v in env.items() if k != "LOCAL_RANK"})
+            same = (job.rank, job.size, job.local_rank) == (real.rank, real.size, real.local_rank)
+            if same and real.launcher != "none" and job.local_size in (None, real.local_size):
+                return real
     if launcher.name == "srun":
         return job._replace(srun_task=True, host=env.get("SLURMD_NODENAME") or host)
-    # srun's cray_shasta plugin sets PALS's variables too, and job scripts copy srun's to torch's.
+    # srun's cray_shasta plugin sets PALS's variables too.
     step = _read(BY_NAME["srun"], env, host) if _in_step(env) else None
     same = step and (job.rank, job.local_rank) == (step.rank, step.local_rank)
     if step and same and job.size in (None, step.size):
@@ -143,6 +152,8 @@ def tag_log_early() -> Job:
 def with_overrides(job: Job, settings: Settings) -> Job:
     rank, size = settings.local_rank, settings.local_size
     if rank is not None:
+        if job.local_size == 1 and (rank or (size or 1) > 1):  # workers that a lone task started
+            job = Job("none", job.host)
         if job.launcher == "none":
             job = job._replace(rank=None, size=None, local_size=None)
         fits = job.local_size is not None and rank < job.local_size
@@ -193,8 +204,16 @@ def _present(launcher: Launcher, env: Environment) -> bool:
         return False
     if launcher.name == "torchrun":  # images and profiles leave a lone LOCAL_RANK=0 behind
         return bool(first_set(env, "LOCAL_WORLD_SIZE WORLD_SIZE TORCHELASTIC_RUN_ID"))
-    # srun passes on the variables of an mpirun around it, which then describe another job.
-    return not (_started_by_srun(env) and env.get(launcher.size, step_size) != step_size)
+    return not _older_than_the_step(launcher, env)
+
+
+def _older_than_the_step(launcher: Launcher, env: Environment) -> bool:
+    """srun passes on the variables of an mpirun around it, which then describe another job."""
+    task = env.get("SLURM_TASK_PID", "")
+    if not (re.fullmatch("[0-9]{1,9}", task) and _in_step(env)):
+        return False
+    names = [*" ".join(launcher[1:]).split(), "SLURM_TASK_PID", "SLURM_STEP_ID"]
+    return processes.started_with(int(task), {name: env[name] for name in names if name in env})
 
 
 def _started_by_srun(env: Environment) -> bool:

@@ -11,7 +11,8 @@ import socket
 import stat
 import struct
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from hpcdev import locks, ranges
@@ -22,6 +23,7 @@ ARRIVAL_LIMIT = 60.0
 _ROUND_LIMIT = 300.0  # once all are there, a rank may be waiting for the driver
 _FAREWELL_LIMIT = 2.0  # a rank that has failed does not wait long to say so
 _STALE_AFTER = 600.0
+_COME_AGAIN = {"again": True}
 
 
 class _Line:
@@ -88,7 +90,10 @@ class Meeting(Team):
             if self._awaited and not self._met:
                 self._met, self._limit = True, _FAREWELL_LIMIT
                 with suppress(HpcdevError):
-                    self._welcome({self.me: None}) if self.me == self._members[0] else self._call()
+                    if self.me == self._members[0]:
+                        self._welcome({self.me: None})
+                    else:
+                        self._call(time.monotonic() + self._limit)
             self._tell_all({"rank": self.me, "error": cause})
         for line in self._lines:
             line.close()
@@ -102,10 +107,16 @@ class Meeting(Team):
             line.send(message)
 
     def _follow(self, message: Any, first: bool) -> dict[int, Any]:
-        if first:
-            self._call()
-        self._lines[0].send(message)
-        reply = self._lines[0].receive(self._limit + 5 if first else _ROUND_LIMIT + 5)
+        deadline = time.monotonic() + self._limit
+        while True:
+            if first:
+                self._call(deadline)
+            self._lines[0].send(message)
+            reply = self._lines[0].receive(self._limit + 5 if first else _ROUND_LIMIT + 5)
+            if reply != _COME_AGAIN:
+                break
+            self._lines.pop().close()
+            time.sleep(0.02)
         if reply is None:
             raise self._gone(self._members[0])
         if "error" in reply:
@@ -124,16 +135,51 @@ class Meeting(Team):
     def _welcome(self, payloads: dict[int, Any]) -> None:
         directory = self._directory()
         try:
-            with socket.socket(socket.AF_UNIX) as listener:
+            with self._as_host(directory), socket.socket(socket.AF_UNIX) as listener:
                 self._sweep(directory)
                 listener.bind(self._address(directory))
-                listener.listen(len(self._members))
-                self._gather(payloads, listener, self._limit)
+                listener.listen(socket.SOMAXCONN)
+                try:
+                    self._gather(payloads, listener, self._limit)
+                finally:
+                    directory.remove(self._name)
+                    self._turn_away_the_rest(listener)
         except OSError as error:
             raise self._no_place(error, directory.path) from None
         finally:
-            directory.remove(self._name)
             directory.close()
+
+    @contextmanager
+    def _as_host(self, directory: locks.LockDir) -> Iterator[None]:
+        """One meeting of a name at a time: each rank's script may start several programs."""
+        name, deadline = f"{self._name}.host", time.monotonic() + self._limit
+        while True:
+            with directory.turn(5):
+                if not directory.read_if_locked(name):
+                    directory.remove(name)
+                    fd = directory.create_locked(name, b"")
+                    break
+            if time.monotonic() > deadline:
+                raise self._absent(self._members[1:], self._limit)
+            time.sleep(0.02)
+        try:
+            yield
+        finally:
+            directory.remove(name)
+            os.close(fd)
+
+    def _turn_away_the_rest(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        with suppress(OSError):
+            while True:
+                self._lines.append(_Line(listener.accept()[0]))
+        for line in [line for line in self._lines if line not in self._ranks]:
+            self._turn_away(line)
+
+    def _turn_away(self, line: _Line) -> None:
+        line.send(_COME_AGAIN)
+        line.close()
+        self._lines.remove(line)
 
     def _sweep(self, directory: locks.LockDir) -> None:
         """Remove the sockets of ranks that were killed while they waited."""
@@ -161,9 +207,11 @@ class Meeting(Team):
                 for key, _ in ready:
                     if listener and key.data is None:
                         self._admit(listener, selector)
-                    elif problem := self._hear(key.data, payloads):
-                        # Stay a moment for those still on their way, so that they hear why.
+                        continue
+                    problem = self._hear(key.data, payloads)
+                    if problem or key.data not in self._ranks:
                         selector.unregister(key.fileobj)
+                    if problem:  # stay a moment for those still on their way, so that they hear why
                         failure = failure or problem
                         deadline = min(deadline, time.monotonic() + _FAREWELL_LIMIT)
         if failure:
@@ -180,24 +228,25 @@ class Meeting(Team):
     def _hear(self, line: _Line, payloads: dict[int, Any]) -> HpcdevError | None:
         message = line.receive(5) or {}
         rank = message.get("rank", self._ranks.get(line))
-        if rank not in self._members or (rank in payloads and self._ranks.get(line) != rank):
-            return PeerFailed(
-                f"the node's ranks disagree about who they are: local rank {rank} came twice, or "
-                "is not expected. Give every rank the same localSize and deviceRanks."
-            )
+        if line not in self._ranks and (rank is None or rank in payloads):
+            return None  # it is for the next meeting, or has left without a word
         self._ranks[line] = rank
+        if rank not in self._members:
+            return PeerFailed(
+                f"the node's ranks disagree about who they are: local rank {rank} is not "
+                "expected. Give every rank the same localSize and deviceRanks."
+            )
         payloads[rank] = message.get("payload")
         if "error" in message:
             return PeerFailed(message["error"])
         return None if message else self._gone(rank)
 
-    def _call(self) -> None:
-        directory = self._directory()
-        deadline, pause = time.monotonic() + self._limit, 0.001
+    def _call(self, deadline: float) -> None:
+        directory, pause = self._directory(), 0.001
         try:
             if not os.access(directory.path, os.W_OK):
                 raise self._no_place(OSError(0, "it is not writable"), directory.path)
-            while not (line := self._try_to_connect(directory)):
+            while time.monotonic() > deadline or not (line := self._try_to_connect(directory)):
                 if time.monotonic() > deadline:
                     raise self._absent(self._members[:1], self._limit)
                 time.sleep(pause)
@@ -222,7 +271,8 @@ class Meeting(Team):
         return PeerFailed(
             f"local rank {ranges.join(missing)} did not arrive within {limit:g} s, and the "
             "settings need the node's ranks to agree. Every rank must reach hpcdev at about the "
-            "same time, with the same lockDir; leave ranks that take no GPU out with deviceRanks."
+            "same time, with the same lockDir. Leave out ranks that take no GPU with deviceRanks; "
+            "a program that runs alone in one rank's shell needs launcher: none."
         )
 
     def _gone(self, rank: int) -> HpcdevError:

@@ -55,6 +55,10 @@ def without_cuda(clocks: bool = False) -> list[Gpu]:
         log.debug(f"{error}; asking CUDA in a child process")
         return _from_child([], shown)
     gpus = _select(boards, shown)
+    if _order_in_doubt(boards, shown) and any(offers != [board] for board, offers in boards):
+        meant = [gpu.key for gpu in _from_child(boards, shown)]
+        board_of = {gpu.key: offers for _, offers in boards for gpu in offers}
+        gpus = list(dict.fromkeys(gpu for key in meant for gpu in board_of.get(key, ())))
     if any(gpu.is_mig for gpu in gpus):
         return gpus  # CUDA may show one instance only
     if not gpus or _only_cuda_can_tell(boards, gpus, shown, clocks):
@@ -76,13 +80,18 @@ def _select(boards: _Boards, shown: str | None) -> list[Gpu]:
     return mask.select(shown, boards)
 
 
+def _order_in_doubt(boards: _Boards, shown: str | None) -> bool:
+    """On mixed models, a mask's numbers follow the driver's own idea of the fastest."""
+    numeric = any(isinstance(entry, int) for entry in mask.entries(shown or ""))
+    models = {(board.name, board.capability, board.sm_count) for board, _ in boards}
+    return numeric and len(models) > 1 and os.environ.get(mask.ORDER_VARIABLE) != "PCI_BUS_ID"
+
+
 def _only_cuda_can_tell(boards: _Boards, gpus: list[Gpu], shown: str | None, clocks: bool) -> bool:
     kinds = {type(entry) for entry in mask.entries(shown or "")}
-    models = {(board.name, board.capability, board.sm_count) for board, _ in boards}
-    fastest_first = len(models) > 1 and os.environ.get(mask.ORDER_VARIABLE) != "PCI_BUS_ID"
     return (
         len(kinds) > 1  # numbers and UUIDs in one mask: undocumented
-        or (int in kinds and fastest_first)
+        or _order_in_doubt(boards, shown)
         or (shown is not None and any(board.problem for board, _ in boards))
         or any(not gpu.problem and gpu.mode != "default" for gpu in gpus)  # MPS may serve it
         or any(not gpu.problem and not gpu.bus_id for gpu in gpus)

@@ -24,6 +24,11 @@ class Assigned(NamedTuple):
     tasks_per_gpu: int = 1  # were each task to keep all of them
     divide: bool = False  # they are for all of the node's ranks, not for this one
 
+    @property
+    def fair_load(self) -> int:
+        """The tasks on each GPU when each takes one."""
+        return -(-self.tasks_per_gpu // len(self.indices))
+
 
 class Request(NamedTuple):
     settings: Settings
@@ -35,7 +40,7 @@ class Request(NamedTuple):
     peers: tuple[int, ...] = ()  # the local ranks known to see the same GPUs
     topology: "Topology | None" = None  # for nearest, within the job's CPUs
     rank_cpus: dict[int, frozenset[int]] | None = None  # for nearest with cpuBinding: keep
-    loads: list[float] | None = None  # for leastUsed
+    loads: list[tuple[bool, float]] | None = None  # for leastUsed: whether busy, and the load
 
 
 class Plan(NamedTuple):
@@ -189,7 +194,7 @@ def _check_sharing(request: Request, plan: Plan) -> None:
         return
     index, load = Counter(i for row in plan.choices.values() for i in row).most_common(1)[0]
     if request.assigned:
-        load = max(load, -(-request.assigned.tasks_per_gpu // len(request.assigned.indices)))
+        load = max(load, request.assigned.fair_load)
     if load > limit:
         raise SettingsError(
             f"{load} ranks would share GPU {index}, more than "

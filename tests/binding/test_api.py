@@ -76,8 +76,23 @@ def test_binding_again_under_a_mask_of_its_own_keeps_the_gpu(cluster):
 def test_a_release_leaves_the_mask_in_force(cluster):
     cluster.python("""
         hpcdev.bind(device_offset=2, visibility="only").release()
-        raises("only 1 visible GPU", hpcdev.bind, device_offset=1)
+        raises("too late", hpcdev.bind, device_offset=0)
     """)
+
+
+def test_a_rotated_mask_is_not_applied_twice(cluster):
+    result = cluster.python(
+        f"""
+        import subprocess
+        with hpcdev.bind(visibility="first", reserve=True):
+            subprocess.run({BIND!r}, check=True)
+        for _ in range(2):
+            with hpcdev.bind():
+                assert on() == 1
+        """,
+        env=hydra(1, 4) | {"HPCDEV_DEVICE_RANKS": 1, "HPCDEV_DEVICE_OFFSET": 1},
+    )
+    assert result.gpus == [1] and "already assigned by an earlier bind" in result.err
 
 
 def test_a_worker_thread_activates(cluster):

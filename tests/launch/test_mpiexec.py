@@ -112,3 +112,24 @@ def test_the_collective_paths(cluster, launcher):
     command = [*launcher.command(4), PYTHON, "-m", "pytest", *plugins, *options, suite]
     result = cluster.run(*command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1})
     assert result.out.count("7 passed") == 4
+
+
+def test_an_error_that_the_program_wraps_ends_the_job_too(cluster, mpich):
+    program = """
+import hpcdev
+try:
+    hpcdev.bind()
+except hpcdev.HpcdevError as error:
+    raise RuntimeError("no GPU") from error
+from mpi4py import MPI
+"""
+    bad = ["sh", "-c", BAD_ON_RANK_2 + 'exec "$@"', "sh"]
+    result = cluster.start(*mpich.command(3), *bad, PYTHON, "-c", program).finish(limit=30)
+    assert result.status and "deviceOffset 9" in result.err
+
+
+@pytest.mark.parametrize("how", [[*BIND, "--mpi"], [*RUN, *BARRIER]], ids=["bind", "run"])
+def test_one_rank_failing_in_hydras_port_mode(cluster, mpich, how):
+    bad = ["-n", 1, "env", "HPCDEV_DEVICE_OFFSET=9", *how]
+    result = cluster.start(mpich.mpiexec, "-pmi-port", *bad, ":", "-n", 1, *how).finish(limit=30)
+    assert result.status and "deviceOffset 9" in result.err

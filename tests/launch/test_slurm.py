@@ -64,6 +64,24 @@ def test_tasks_confined_to_their_own_gpu_keep_it(cluster, slurm):
     assert "CUDA IPC may fail" in report and "--gpu-bind=none" in report and "share a" not in report
 
 
+@pytest.mark.parametrize("between", [[], ["timeout", 60]])
+def test_srun_inside_mpiexec(cluster, slurm, mpich, between):
+    step = [*SRUN, "-N1", "-n4", "--gres=gpu:4", *between, *RUN, "program"]
+    assert cluster.run(*mpich.command(1), *step).gpus == [0, 1, 2, 3]
+
+
+def test_a_script_that_copies_sruns_numbers_for_torch(cluster, slurm):
+    script = 'export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=4; "$@"; true'
+    command = [*TWO_BY_TWO, "--gres=gpu:4", "sh", "-c", script, "sh", *RUN, "--reserve", "program"]
+    assert cluster.run(*command).gpus == [0, 1, 0, 1]
+
+
+def test_tasks_that_share_sets_of_gpus_in_turn_leave_none_idle(cluster, slurm):
+    step = [*SRUN, "-N1", "-n4", "--gres=gpu:4", "--gpu-bind=mask_gpu:0x3,0xC"]
+    for options in ([], ["--reserve"]):
+        assert sorted(cluster.run(*step, *RUN, *options, "program", 0, 2000).gpus) == [0, 1, 2, 3]
+
+
 def test_plain_python_in_a_batch_script(cluster, slurm):
     wrap = f"--wrap={' '.join(BIND)} reserve=true"
     (report,) = slurm.submit(cluster, "-N1", "-n4", "--gres=gpu:4", wrap).reports

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rig.cluster import BIND, HPCDEV, RUN
-from rig.gpus import H100, uuid
+from rig.gpus import A100, H100, uuid
 
 SPLIT = H100 | {"instances": 3}
 each_driver = pytest.mark.parametrize("version", [12040, 13000])
@@ -46,3 +46,10 @@ def test_after_cuda_started_it_is_too_late(cluster):
         driver.cuInit(0)
         raises("too late", hpcdev.bind, device_offset=1)
     """)
+
+
+@pytest.mark.parametrize("command", [BIND, [*RUN, "program"]])
+def test_a_numeric_mask_on_mixed_models(cluster, command):
+    cluster.node([A100 | {"instances": 2}, H100], version=12040)  # the H100 is CUDA's 0
+    assert cluster.placed(2, *command, env={"CUDA_VISIBLE_DEVICES": 0}) == [1, 1]
+    assert cluster.placed(2, *command, env={"CUDA_VISIBLE_DEVICES": 1}) == [(0, 0), (0, 1)]

@@ -95,3 +95,9 @@ def test_a_dead_site_server_is_replaced(cluster):
     cluster.write("site-mps/nvidia-cuda-mps-control.pid", str(os.getpid()))
     assert cluster.run(*MPS, "program").reports[0]["mps"]
     await_the_end(cluster)
+
+
+def test_the_server_gets_no_gpu_that_another_process_holds(cluster):
+    cluster.node([EXCLUSIVE_H100] * 2)
+    cluster.occupy(0)
+    assert cluster.placed(4, *MPS, "program") == [1] * 4

@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from rig.cluster import BIND, HPCDEV, RUN, alive, hydra, until
-from rig.gpus import EXCLUSIVE_H100, GIB, H100
+from rig.gpus import EXCLUSIVE_H100, GIB, H100, PROHIBITED
 
 HOLD = ["program", 0, -1]
 RESERVE = [*RUN, "--reserve"]
@@ -183,3 +183,39 @@ def test_devices_shows_a_child_that_outlived_its_job(cluster):
         os.kill(child, signal.SIGKILL)
     until(lambda: not alive(child))
     assert holders(cluster) == [[]] * 4
+
+
+def test_two_jobs_that_one_shell_numbers_by_hand(cluster):
+    script = (
+        'for job in A B; do for r in 0 1; do "$@" --local-rank=$r --local-size=2 -- program 0 3000 &'
+        " done; sleep 1; done; wait"
+    )
+    assert sorted(cluster.run("bash", "-c", script, "sh", *RESERVE).gpus) == [0, 1, 2, 3]
+
+
+def test_programs_that_each_ranks_script_starts_at_once_queue_up(cluster, mpich):
+    script = ["bash", "-c", 'for job in A B C; do "$@" & done; wait', "sh"]
+    reports = cluster.run(*mpich.command(3), *script, *QUEUE, "program", 0, 500).reports
+    assert len(reports) == 9
+    for gpu in {report["on"] for report in reports}:
+        starts = sorted(report["time"] for report in reports if report["on"] == gpu)
+        assert all(b - a >= 0.5 for a, b in pairwise(starts))
+
+
+def test_a_bind_does_not_wait_for_what_its_wrapper_chose(cluster):
+    cluster.start(*RUN, *HOLD).report()
+    result = cluster.attempt(*RUN, *BIND, "reserve=true", "on_busy=wait")
+    assert result.status == 1 and "give reserve and onBusy to it" in result.err
+
+
+def test_no_wait_for_a_prohibited_gpu_or_for_more_memory_than_there_is(cluster):
+    cluster.node([H100, H100 | {"mode": PROHIBITED}])
+    cluster.start(*RESERVE, *HOLD).report()
+    too_much = cluster.attempt(*QUEUE, "--min-free-memory=500GiB", "program")
+    for result in (*cluster.ranks(2, *QUEUE, "program"), too_much):
+        assert result.status == 125 and "No wait can cure that" in result.err
+
+
+def test_least_used_prefers_no_unusable_gpu(cluster):
+    cluster.node([H100 | {"mode": PROHIBITED}, H100 | {"utilization": 50}])
+    assert cluster.run(*BIND, "device_selection=leastUsed", "on_busy=fail").gpus == [1]

@@ -158,3 +158,22 @@ def test_the_command_line_itself(cluster):
     for command in ("run", "devices", "check", "doctor", "plan", "jobscript", "occupancy"):
         assert command in cluster.run(*HPCDEV, "--help").out
         assert cluster.run(*HPCDEV, command, "--help").out.startswith("usage: hpcdev " + command)
+
+
+def test_workers_that_number_themselves_divide_the_choice(cluster):
+    workers = 'for r in 0 1 2 3; do "$@" local_rank=$r local_size=4 & done; wait'
+    result = cluster.run(*RUN, "--devices-per-rank=4", "sh", "-c", workers, "sh", *BIND)
+    assert {r["local_rank"]: place(r["on"]) for r in result.reports} == {0: 0, 1: 1, 2: 2, 3: 3}
+
+
+@pytest.mark.parametrize("more", ["", "LOCAL_RANK=$MPI_LOCALRANKID"])
+def test_a_script_that_exports_torchs_variables_is_the_same_rank(cluster, more):
+    script = ["sh", "-c", f'export RANK=$PMI_RANK WORLD_SIZE=$PMI_SIZE {more}; exec "$@"', "sh"]
+    results = cluster.ranks(2, *RUN, "--devices-per-rank=2", *script, *BIND)
+    assert [len(result.reports[0]["uuids"]) for result in results] == [2, 2]
+    assert not any("WARNING" in result.err for result in results)
+
+
+def test_the_host_target_does_not_outlast_its_mask(cluster):
+    inner = ["env", "CUDA_VISIBLE_DEVICES=2", *BIND]
+    assert cluster.run(*RUN, "--device-selection=cpu", *inner).gpus == [2]
