@@ -185,25 +185,26 @@ class Assignment:
         from hpcdev.placement import locality
 
         settings, seen = self.settings, self.seen
-        if not self.own and settings.device_selection != "cpu" and not seen.warnings:
-            return  # outside deviceRanks, a rank is not counted and keeps its CPUs
+        if settings.device_ranks and self.job.local_rank not in settings.device_ranks:
+            return  # such a rank is not counted, and keeps its CPUs
         pin = settings.cpu_binding == "nearest" and not seen.already_pinned
         if pin and self.job.local_size is None:
             raise plan.unknown_size(settings.cite("cpuBinding"))
         me = self.job.known_local_rank()
+        own_bus = self.own[0].bus_id if self.own else None
         buses: dict[int, str | None]
         if self.acquired is None:
-            buses = dict.fromkeys(range(self.job.local_size or me + 1))
+            buses = dict.fromkeys(plan.takers(settings, self.job.local_size or me + 1))
         elif pin and seen.assigned and not seen.assigned.divide:
-            buses = team.exchange(self.own[0].bus_id)  # each task sees only its own GPUs
+            buses = team.exchange(own_bus)  # each task sees only its own GPUs
         else:
             buses = observation.first_bus_ids(seen.gpus, self.acquired.rows)
         wants_nic = settings.nic_binding == "nearest" and bool(self.own)
-        node = observation.topology(self.job, list(buses.values()), wants_nic)
-        sites = {rank: slot.site for rank, slot in zip(buses, node.gpus, strict=True)}
-        self.locality = found = locality.place(settings, node, sites, pin)[me]
+        node = observation.topology(self.job, [*buses.values(), own_bus], wants_nic)
+        sites = {rank: slot.site for rank, slot in zip(buses, node.gpus, strict=False)}
+        self.locality = found = locality.of_rank(settings, node, sites, pin, me, node.gpus[-1].site)
         if found.nic:
-            variables = environment.nic_variables(found.nic)
+            variables = self._unless_set(environment.nic_variables(found.nic))
             if variables and self._command is None and mpi.running():
                 raise _too_late(settings.cite("nicBinding"), "MPI")
             self.variables |= variables
@@ -213,6 +214,15 @@ class Assignment:
             affinity.pin(found.share.cpus)
             if found.memory_node is not None:
                 affinity.prefer_memory(found.memory_node)
+
+    def _unless_set(self, variables: dict[str, str]) -> dict[str, str]:
+        """The user's values stay. What a wrapper set for a whole launcher does not."""
+        inner = self.seen.handed is not None and not self.seen.adopting
+        return {
+            name: value
+            for name, value in variables.items()
+            if not os.environ.get(name) or (inner and environment.set_by_wrapper(name))
+        }
 
     def _make_context(self) -> None:
         if self.context or not self.own:
@@ -259,8 +269,8 @@ class Assignment:
         if self._lease is not None:
             os.set_inheritable(self._lease, True)
         variables = self.variables | self._handover()
-        if self.locality and self.locality.share and not os.environ.get("OMP_NUM_THREADS"):
-            variables["OMP_NUM_THREADS"] = str(len(self.locality.share.cores))
+        if self.locality and self.locality.share:
+            variables |= self._unless_set({"OMP_NUM_THREADS": str(len(self.locality.share.cores))})
         return variables | environment.for_containers(variables)
 
 

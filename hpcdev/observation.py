@@ -23,6 +23,7 @@ class Observation(NamedTuple):
     handed: Handover | None = None  # an outer wrapper's choice, if it still applies
     host_because: str | None = None
     warnings: tuple[str, ...] = ()
+    no_device: bool = False
 
     @property
     def adopting(self) -> bool:
@@ -54,7 +55,8 @@ def observe(settings: Settings, job: Job, handed: Handover | None, in_process: b
             raise NoDeviceError(
                 f"{error} To run on the host instead, set onNoDevice: cpu."
             ) from None
-        return Observation([], host_because=settings.cite("onNoDevice"), warnings=(str(error),))
+        why = settings.cite("onNoDevice")
+        return Observation([], host_because=why, warnings=(str(error),), no_device=True)
     for index, gpu in enumerate(gpus):
         log.debug(f"sees GPU {index}: {gpu.describe()}")
 

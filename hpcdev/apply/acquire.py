@@ -26,7 +26,7 @@ _RETRY_ANYWAY = 10.0
 
 class Acquired(NamedTuple):
     row: Row
-    rows: dict[int, Row]  # every known rank's GPUs; first choices, where the ranks did not talk
+    rows: dict[int, Row]  # every known rank's GPUs; where the ranks did not talk, what all foresee
     why: str
     skipped: dict[int, str]  # this rank's first choices that it did not get, with the reasons
     unavailable: list[int]
@@ -89,7 +89,7 @@ class Acquirer:
         with self._ledger.turn() as holds:
             others, placed = self._sort(holds)
             indices = range(len(self._gpus))
-            lasting = {i: why for i in indices if (why := self._unusable(self._gpus[i]))}
+            lasting = moves.unusable(self._gpus, settings.min_free_memory if usages else None)
             busy = {i: why for i in indices if (why := self._busy(i, others[i], usages))} | lasting
             loads = [(i in busy, _load(usage, others[i])) for i, usage in enumerate(usages)]
             plan = plans.make(self._request._replace(loads=loads))
@@ -100,11 +100,12 @@ class Acquirer:
                 self._ledger.take([self._gpus[i] for row in ours.values() for i in row or ()])
         # Under a wrapper, two jobs could each wait for the hold of the other's wrapper.
         wrapped = self._adopting and bool(self._own_launches)
-        at_best = self._settle(plan, lasting, {}) if stranded else {}
-        hopeless = wrapped or any(at_best[rank] is None for rank in ours if stranded)
+        at_best = self._settle(plan, lasting, {})
+        hopeless = wrapped or any(at_best[rank] is None for rank in ours)
         return {
             "rows": [[rank, row] for rank, row in rows.items() if row],
             "choices": list(plan.choices.items()),
+            "foreseen": [[rank, row or plan.choices[rank]] for rank, row in at_best.items()],
             "busy": list(busy.items()),
             "why": plan.why,
             "warnings": plan.warnings,
@@ -142,15 +143,6 @@ class Acquirer:
         """Whether one of this job's ranks that decides apart has an exclusive GPU."""
         apart = hold.local_rank not in self._request.peers
         return apart and self._gpus[index].exclusive and not self._own_mps
-
-    def _unusable(self, gpu: Gpu) -> str | None:
-        """Why no wait would bring this GPU."""
-        if gpu.mode == "prohibited":
-            return "prohibited by its compute mode"
-        wanted = 0 if self._adopting else self._settings.min_free_memory or 0
-        if gpu.memory and gpu.memory < wanted:
-            return f"short of memory: {gpu.memory / 2**30:.1f} GiB in all, less than minFreeMemory"
-        return gpu.problem
 
     def _busy(self, index: int, holds: list[Hold], usages: list[nvml.Usage]) -> str | None:
         for hold in holds:
@@ -246,7 +238,7 @@ class Acquirer:
         busy = dict(offer["busy"])
         lost = [index for index in choices[me] if index not in rows[me]]
         skipped = {index: busy.get(index, "taken by another rank of this job") for index in lost}
-        known = rows if self._together else choices
+        known = rows if self._together else {rank: tuple(row) for rank, row in offer["foreseen"]}
         return Acquired(rows[me], known, offer["why"], skipped, list(busy), self._context)
 
     def _first_refusal(self, rows: dict[int, Row]) -> list[str] | None:

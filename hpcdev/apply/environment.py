@@ -9,6 +9,8 @@ from hpcdev.node.gpu import Gpu
 if TYPE_CHECKING:
     from hpcdev.node.topology import Nic
 
+_PREFIXES = ("APPTAINERENV_", "SINGULARITYENV_")
+
 
 def to_show(gpus: list[Gpu], own: list[Gpu], visibility: str, local_rank: int) -> list[Gpu]:
     """The GPUs that the program should see, by ordinal."""
@@ -31,7 +33,7 @@ def mask_variables(shown: list[Gpu], by_uuid: bool = False) -> dict[str, str]:
 
 
 def nic_variables(nic: "Nic") -> dict[str, str]:
-    """For UCX, NCCL, libfabric and Cray MPICH, apart from what the user has set."""
+    """For UCX, NCCL, libfabric and Cray MPICH."""
     variables = {"MPICH_OFI_NIC_POLICY": "GPU"}
     if nic.fabric == "slingshot":
         variables["FI_CXI_DEVICE_NAME"] = nic.name
@@ -41,10 +43,14 @@ def nic_variables(nic: "Nic") -> dict[str, str]:
         variables["UCX_NET_DEVICES"] = f"{nic.name}:{nic.port}"
         variables["NCCL_IB_HCA"] = f"={nic.name}:{nic.port}"  # without =, mlx5_1 is mlx5_10 too
         variables["FI_VERBS_DEVICE_NAME"] = nic.name
-    return {name: value for name, value in variables.items() if name not in os.environ}
+    return variables
 
 
 def for_containers(variables: dict[str, str]) -> dict[str, str]:
     """Copies that Apptainer and Singularity pass in even under --cleanenv."""
-    prefixes = ("APPTAINERENV_", "SINGULARITYENV_")
-    return {prefix + name: value for prefix in prefixes for name, value in variables.items()}
+    return {prefix + name: value for prefix in _PREFIXES for name, value in variables.items()}
+
+
+def set_by_wrapper(name: str) -> bool:
+    """Those copies tell."""
+    return all(os.environ.get(prefix + name) == os.environ[name] for prefix in _PREFIXES)

@@ -62,11 +62,7 @@ def _variables(directory: str) -> dict[str, str]:
 
 
 def _private_directory() -> str:
-    if not any(os.access(os.path.join(path, mps.CONTROL), os.X_OK) for path in os.get_exec_path()):
-        raise HpcdevError(
-            f"mps is set, but {mps.CONTROL} is not on PATH. It comes with the driver's compute "
-            "utilities: add it, or run without mps."
-        )
+    mps.require_control_program()
     for parent in (os.environ.get("TMPDIR", ""), "/tmp"):
         with suppress(OSError):
             if 0 < len(parent) < 50:  # the server's sockets have 108 bytes for their path

@@ -4,18 +4,21 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib import metadata
 
-from hpcdev import __version__, locks, observation, ranges
+from hpcdev import __version__, agreement, locks, observation, ranges
 from hpcdev.apply import holds
 from hpcdev.checks import rows
 from hpcdev.checks.findings import KINDS
 from hpcdev.errors import HpcdevError
 from hpcdev.job import handover, launch, launchers, mpi
+from hpcdev.job.handover import Handover
+from hpcdev.job.launchers import Job
 from hpcdev.node import cuda, host, mask, mps, nvml, survey, sysfs
 from hpcdev.node.gpu import Gpu
-from hpcdev.placement import locality, plan
+from hpcdev.observation import Observation
+from hpcdev.placement import busy, locality, plan
 from hpcdev.settings.resolve import Config, resolve
 from hpcdev.settings.table import TABLE, Layer, Settings
 
@@ -24,7 +27,7 @@ _GPU_VARIABLES = "SLURM_GPUS_ON_NODE SLURM_STEP_GPUS SLURM_JOB_GPUS SLURM_GPUS_P
 
 
 class Diagnosis:
-    """It binds nothing, holds nothing, and does not start MPI."""
+    """It binds nothing, holds no GPU, and does not start MPI."""
 
     def __init__(self, config: Config, flags: Callable[[], Layer]) -> None:
         self.sections: dict[str, dict[str, object]] = {}
@@ -78,7 +81,9 @@ class Diagnosis:
         )
 
     def _read_settings(self, facts: dict[str, object], config: Config, flags: Layer) -> None:
+        facts["variables"] = _shown(sorted(n for n in os.environ if n.startswith("HPCDEV_")))
         self._settings = settings = resolve(self._job.host, config, flags)
+        facts.clear()  # the variables are there for when this fails
         self.warnings += settings.warnings
         for setting in TABLE:
             facts[setting.key] = f"{settings.written(setting.key)} ({settings.source(setting.key)})"
@@ -176,15 +181,20 @@ class Diagnosis:
         if seen.host_because:
             facts.update(target="the host", why=seen.host_because)
             return
-        made = plan.make(observation.request(settings, job, seen))
+        self._preconditions(settings, job, handed, seen)
+        me, pinned_to = job.known_local_rank(), frozenset(os.sched_getaffinity(0))
+        made = plan.make(
+            observation.request(settings, job, seen)._replace(rank_cpus={me: pinned_to})
+        )
         self.warnings += made.warnings
-        me = job.known_local_rank()
-        facts["target"] = " and ".join(f"GPU {i} ({seen.gpus[i].name})" for i in made.choices[me])
+        foreseen = self._past_unusable(settings, made, seen.gpus, me)
+        facts["target"] = " and ".join(f"GPU {i} ({seen.gpus[i].name})" for i in foreseen[me])
         facts["why"] = f"{made.why}; a first choice, before load, holds and other ranks' CPUs count"
-        buses = observation.first_bus_ids(seen.gpus, made.choices)
+        buses = observation.first_bus_ids(seen.gpus, foreseen)
         node = observation.topology(job, list(buses.values()), nics=True)
         sites = {rank: slot.site for rank, slot in zip(buses, node.gpus, strict=True)}
-        found = locality.place(settings, node, sites, pin=settings.cpu_binding == "nearest")[me]
+        pin = settings.cpu_binding == "nearest" and not seen.already_pinned
+        found = locality.place(settings, node, sites, pin)[me]
         cpus = set(found.share.cpus) if found.share else os.sched_getaffinity(0)
         facts["NUMA node"], facts["CPUs"] = sites[me].numa, ranges.join(sorted(cpus))
         facts["NIC"] = rows.nic_in_use() or (
@@ -202,6 +212,43 @@ class Diagnosis:
             facts["CPUs"] = (
                 f"{facts['CPUs']}, which overlap the other ranks'. {KINDS['cores-overlap'][1]}"
             )
+
+    def _preconditions(
+        self, settings: Settings, job: Job, handed: Handover | None, seen: Observation
+    ) -> None:
+        """What a binding would fail on, apart from the GPUs."""
+        reason = agreement.Agreement(settings, job, handed, None).reason
+        needs_size = {
+            reason or "": reason and not seen.assigned,
+            "cpuBinding": settings.cpu_binding == "nearest" and not seen.already_pinned,
+            "mps": settings.mps and not mps.running(),
+        }
+        for key, needed in needs_size.items():
+            if needed and job.local_size is None:
+                raise plan.unknown_size(settings.cite(key))
+        if settings.mps and not mps.running():
+            mps.require_control_program()
+        if settings.reserve:
+            ledger = holds.Ledger("doctor", 0, "hpcdev doctor")
+            with closing(ledger):
+                ledger.open(settings.lock_dir, reserve=True)
+                ledger.take([Gpu("GPU-0")])  # no GPU's, so that it stands in nobody's way
+
+    def _past_unusable(
+        self, settings: Settings, made: plan.Plan, gpus: list[Gpu], me: int
+    ) -> dict[int, plan.Row]:
+        lasting = busy.unusable(gpus, settings.min_free_memory)
+        exclusive = [index for index, gpu in enumerate(gpus) if gpu.exclusive and not settings.mps]
+        limit, move = settings.max_ranks_per_device, settings.on_busy != "fail"
+        settled = busy.settle(made, lasting, exclusive, limit, {}, move)
+        reasons = [
+            f"GPU {index} is {why}" for index, why in lasting.items() if index in made.window
+        ]
+        if settled[me] is None:
+            cause = "; ".join(reasons) or "there are more ranks than exclusive GPUs"
+            raise HpcdevError(f"no GPU for local rank {me}: {cause}. See `hpcdev devices`.")
+        self.warnings += reasons
+        return {rank: row for rank, row in settled.items() if row}
 
 
 def _shown(names: list[str]) -> str:

@@ -20,7 +20,10 @@ _THROTTLES = {
 _POWER_CAP = 0x4
 
 _DRAIN = "Leave the node out (sbatch --exclude) or the GPU (deviceExclude), and report it."
-_NEAR = "Set cpuBinding: nearest, or deviceSelection: nearest to keep the launcher's CPUs."
+_NEAR = (
+    "Set cpuBinding: nearest, or deviceSelection: nearest to keep the launcher's CPUs. If that is "
+    "set, ask for more of the node's cores."
+)
 _APART = "Set cpuBinding: nearest for disjoint cores."
 
 # Each kind's level and remedy, in the order of the report.
@@ -42,6 +45,8 @@ KINDS = {
     "throttling": ("warning", f"Have its cooling and power checked. {_DRAIN}"),
     "narrow-pcie": ("warning", f"The card may need reseating. {_DRAIN}"),
     "remap-pending": ("warning", "Ask an administrator to reset the GPU."),
+    "skipped-gpu": ("warning", "See `hpcdev devices` on that node, and report a broken one."),
+    "fewer-gpus": ("warning", "Ask with --gpus-per-node, and see whether the node has lost one."),
     "idle-gpus": ("warning", "Start a rank for each GPU, set devicesPerRank, or ask for fewer."),
     "mixed-models": (
         "warning",
@@ -59,6 +64,7 @@ KINDS = {
     ),
     "other-numa-node": ("note", _NEAR),
     "cores-shared": ("note", _APART),
+    "untested-gpus": ("note", "Check with a rank for each GPU to test them all."),
     "power-cap": ("note", "That is usual under load; compare its GFLOP/s with its peers'."),
     "gpu-mpi-passed": ("note", ""),
 }
@@ -79,7 +85,7 @@ class Finding:
 def find(nodes: list[list[Row]], more: list[Observed]) -> list[Finding]:
     """Equal findings on many nodes become one."""
     merged: dict[tuple[str, str], list[Row]] = {}
-    sources = [more, _across_nodes([row for node in nodes for row in node])]
+    sources = [more, _short_of_gpus(nodes), _across_nodes([row for node in nodes for row in node])]
     sources += [source(node) for node in nodes for source in (_of_ranks, _of_gpus, _of_cores)]
     for source in sources:
         for kind, message, rows in source:
@@ -110,31 +116,44 @@ def _of_ranks(node: list[Row]) -> Iterator[Observed]:
             yield "bind-failed", f"cannot bind: {row.error}", [row]
         if row.wrong:
             yield "wrong-result", f"wrong result on {_gpu(row)}: {row.wrong}", [row]
-        if row.ecc_errors:
-            yield "ecc-errors", f"{_gpu(row)} has {row.ecc_errors} uncorrected ECC errors", [row]
-        if row.remap_failed:
-            yield "ecc-errors", f"{_gpu(row)} failed to remap memory after ECC errors", [row]
-        elif row.remap_pending:
-            yield "remap-pending", f"{_gpu(row)} has memory rows waiting to be remapped", [row]
-        if reasons := row.throttle_reasons:
-            if names := [name for bit, name in _THROTTLES.items() if reasons & bit]:
-                yield "throttling", f"{_gpu(row)} is throttling: {', '.join(names)}", [row]
-            elif reasons & _POWER_CAP:
-                yield "power-cap", "GPU throttling at its power cap", [row]
-        if row.pcie_width and row.pcie_width < (row.max_pcie_width or 0):
-            widths = f"x{row.pcie_width} of x{row.max_pcie_width}"
-            yield "narrow-pcie", f"{_gpu(row)} has a narrow PCIe link, {widths}", [row]
+        if row.other_gpus:
+            yield "untested-gpus", "only the first of a rank's GPUs computed", [row]
+        if row.no_device:
+            yield "host-target", "found no GPU, and took the host", [row]
+        for index, reason in row.skipped:
+            yield "skipped-gpu", f"GPU {index} is {reason}", [row]
+        for gpu in row.each_gpu() if row.other_gpus else (row,):
+            yield from _of_health(gpu)
         if row.distance == 2:
             yield "far-from-gpu", "far from the GPU, with no CPU on its socket", [row]
         elif row.distance == 1:
             yield "other-numa-node", "no CPU on the GPU's NUMA node, so somewhat far from it", [row]
 
 
+def _of_health(row: Row) -> Iterator[Observed]:
+    if row.ecc_errors:
+        yield "ecc-errors", f"{_gpu(row)} has {row.ecc_errors} uncorrected ECC errors", [row]
+    if row.remap_failed:
+        yield "ecc-errors", f"{_gpu(row)} failed to remap memory after ECC errors", [row]
+    elif row.remap_pending:
+        yield "remap-pending", f"{_gpu(row)} has memory rows waiting to be remapped", [row]
+    if reasons := row.throttle_reasons:
+        if names := [name for bit, name in _THROTTLES.items() if reasons & bit]:
+            yield "throttling", f"{_gpu(row)} is throttling: {', '.join(names)}", [row]
+        elif reasons & _POWER_CAP:
+            yield "power-cap", "GPU throttling at its power cap", [row]
+    if row.pcie_width and row.pcie_width < (row.max_pcie_width or 0):
+        widths = f"x{row.pcie_width} of x{row.max_pcie_width}"
+        yield "narrow-pcie", f"{_gpu(row)} has a narrow PCIe link, {widths}", [row]
+
+
 def _of_gpus(node: list[Row]) -> Iterator[Observed]:
     users = Counter(uuid for row in node for uuid in row.uuids)
     sharing = [row for row in node if any(users[uuid] > 1 for uuid in row.uuids)]
-    idle = {uuid: index for row in node for index, uuid in row.spare if uuid not in users}
-    if idle and not any(row.error for row in node):  # a failed rank's GPU is not news
+    taken = {uuid for row in node for uuid in row.busy}.union(users)
+    idle = {uuid: index for row in node for index, uuid in row.spare if uuid not in taken}
+    # A failed rank's GPU is not news, and ranks outside the communicator have GPUs too.
+    if idle and not any(row.error or len(node) < (row.local_size or 0) for row in node):
         listed = ranges.join(sorted(set(idle.values())))
         which = f"GPU {listed} is" if listed.isdigit() else f"GPUs {listed} are"
         if sharing:
@@ -143,7 +162,8 @@ def _of_gpus(node: list[Row]) -> Iterator[Observed]:
             yield "idle-gpus", f"{which} idle", node
     if sliced := [row for row in sharing if not row.mps]:
         yield "no-mps", "ranks share a GPU without MPS", sliced
-    if blind := [row for row in node if row.uuids and not users.keys() <= set(row.visible)]:
+    whole = [row for row in node if row.uuids and not row.uuids[0].startswith("MIG-")]
+    if blind := [row for row in whole if not users.keys() <= set(row.visible)]:
         yield "peers-hidden", "the other ranks' GPUs are hidden, so CUDA IPC may fail", blind
 
 
@@ -161,9 +181,10 @@ def _overlaps(pinning: tuple[tuple[str, bool], ...]) -> tuple[list[int], list[in
     copies = Counter(text for text, _ in pinning)
     cores = {text: ranges.parse(text) for text in copies}
     sets_with = Counter(core for listed in cores.values() for core in listed)
+    pinned_with = Counter(core for text, pinned in set(pinning) if pinned for core in cores[text])
     crowded, sharing = [], []
     for place, (text, pinned) in enumerate(pinning):
-        partly = any(sets_with[core] > 1 for core in cores[text])
+        partly = any((pinned_with if pinned else sets_with)[core] > 1 for core in cores[text])
         if pinned and text and (partly or copies[text] > len(cores[text])):
             crowded.append(place)
         elif text and (partly or copies[text] > 1):
@@ -171,12 +192,20 @@ def _overlaps(pinning: tuple[tuple[str, bool], ...]) -> tuple[list[int], list[in
     return crowded, sharing
 
 
+def _short_of_gpus(nodes: list[list[Row]]) -> Iterator[Observed]:
+    used = [len({uuid for row in node for uuid in row.uuids}) for node in nodes]
+    most = max(used, default=0)
+    for node, count in zip(nodes, used, strict=True):
+        if count < most and count < sum(len(row.uuids) for row in node):
+            yield "fewer-gpus", f"ranks share {count} GPUs, where another node has {most}", node
+
+
 def _across_nodes(rows: list[Row]) -> Iterator[Observed]:
     by_model: dict[str, list[Row]] = {}
     for row in rows:
         if row.uuids:
             by_model.setdefault(row.name or "unknown", []).append(row)
-    if not by_model and not any(row.error for row in rows):
+    if not by_model and not any(row.error or row.no_device for row in rows):
         yield "host-target", "no rank has a GPU, so none was tested", rows
     if len(by_model) > 1:
         usual = max(by_model, key=lambda model: len(by_model[model]))

@@ -2,8 +2,11 @@
 
 from typing import Any, Protocol
 
-from hpcdev.job import mpi
+from hpcdev.errors import HpcdevError
+from hpcdev.job import launch, meeting, mpi
+from hpcdev.job.launchers import Job
 from hpcdev.job.team import Team
+from hpcdev.settings.table import Settings
 
 _LIMIT = 600  # for one step of the slowest rank
 
@@ -16,6 +19,7 @@ class Group(Protocol):
     def scatter(self, values: list[Any] | None) -> Any: ...
     def broadcast(self, value: Any) -> Any: ...
     def barrier(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class OverMpi:
@@ -42,6 +46,9 @@ class OverMpi:
     def barrier(self) -> None:
         self._collective.await_all(self.comm)
 
+    def close(self) -> None:
+        """The communicator is the caller's."""
+
 
 class OverTeam:
     """Its values must be ones that JSON can carry."""
@@ -63,3 +70,31 @@ class OverTeam:
 
     def barrier(self) -> None:
         self._team.exchange(None)
+
+    def close(self) -> None:
+        self._team.leave()
+
+
+def of_job(job: Job, settings: Settings | None) -> Group:
+    """All of the job's ranks. This starts MPI where there is one."""
+    one_node = job.size is not None and job.size == job.local_size
+    if job.size == 1 and not mpi.running():
+        return OverTeam(Team(0))
+    if job.launcher != "torchrun":
+        try:
+            comm = mpi.world()
+        except HpcdevError:
+            if not one_node:
+                raise
+        else:
+            mpi.check_size(job)
+            return OverMpi(comm, job.local_size)
+    if not one_node:
+        raise HpcdevError(
+            "across nodes, check needs MPI. Start it with mpirun or srun, or run it on each node."
+        )
+    members, lock_dir = list(range(job.local_size or 1)), settings.lock_dir if settings else None
+    name = f"{launch.identity(job)}-check"
+    return OverTeam(
+        meeting.Meeting(job.known_local_rank(), members, name, lock_dir, 120, awaited=True)
+    )

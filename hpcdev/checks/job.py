@@ -2,20 +2,20 @@
 
 import os
 from collections import Counter
+from contextlib import closing
 from dataclasses import astuple
 from typing import Any
 
 from hpcdev import log
 from hpcdev.binding import Binding, assignment_of, bind_with
 from hpcdev.checks import gpu_mpi as gpu_mpi_test
-from hpcdev.checks import report, rows, selftest
+from hpcdev.checks import groups, report, rows, selftest
 from hpcdev.checks.findings import Finding, Observed
-from hpcdev.checks.groups import Group, OverMpi, OverTeam
+from hpcdev.checks.groups import Group, OverMpi
 from hpcdev.checks.report import Report
 from hpcdev.checks.rows import Row
 from hpcdev.errors import HpcdevError
 from hpcdev.job import abort, launchers, mpi
-from hpcdev.job.team import Team
 from hpcdev.settings.resolve import Config
 from hpcdev.settings.table import Layer
 
@@ -30,11 +30,12 @@ def check(comm: Any = None, *, strict: bool = False, gpu_mpi: bool = False) -> R
     job = launchers.tag_log_early()
     bound = try_to_bind(None, {}, comm if job.local_rank is None else None)
     try:
-        if comm is None and (job.size != 1 or mpi.running()):
-            comm = mpi.world()
-        group = OverTeam(Team(0)) if comm is None else OverMpi(comm, job.local_size)
-        mpi.check_size(launchers.detect(os.environ))
-        found, _ = examine(group, bound, job, strict, gpu_mpi)
+        settings = assignment_of(bound).settings if isinstance(bound, Binding) else None
+        job = launchers.detect(os.environ, settings.launcher if settings else None)
+        mpi.check_size(job)
+        group = groups.of_job(job, settings) if comm is None else OverMpi(comm, job.local_size)
+        with closing(group):
+            found, _ = examine(group, bound, job, strict, gpu_mpi)
     finally:
         if isinstance(bound, Binding):
             bound.release()
@@ -61,7 +62,8 @@ def examine(
         row = row._replace(**rows.surroundings(assignment))
     else:
         row = row._replace(error=str(bound))
-    seats = group.gather([row.host, group.node, row.uuids[:1]])
+    # By board, since MIG instances share its link to the host.
+    seats = group.gather([row.host, group.node, [row.pci_bus_id or u for u in row.uuids[:1]]])
     node, turn, turns = group.scatter(_take_turns(seats) if seats else None)
     for now in range(turns):
         if now == turn and assignment and assignment.context:
@@ -91,9 +93,9 @@ def _take_turns(seats: list[Any]) -> list[list[int]]:
     nodes: dict[tuple[str, int | None], int] = {}
     taken: Counter[tuple[int, str]] = Counter()
     places = []
-    for host, node, uuids in seats:
+    for host, node, boards in seats:
         number = nodes.setdefault((host, node), len(nodes))
-        places.append([number, taken[number, uuids[0]] if uuids else 0])
-        taken.update((number, uuid) for uuid in uuids)
+        places.append([number, taken[number, boards[0]] if boards else 0])
+        taken.update((number, board) for board in boards)
     turns = max(taken.values(), default=0)
     return [[*place, turns] for place in places]

@@ -7,7 +7,7 @@ from hpcdev import ranges
 from hpcdev.assignment import Assignment
 from hpcdev.job import launch
 from hpcdev.node import nvml, sysfs
-from hpcdev.node.topology import Site
+from hpcdev.node.gpu import pci_order
 from hpcdev.placement import window
 
 
@@ -16,7 +16,9 @@ class Row(NamedTuple):
     host: str
     node: int  # tells nodes with one name apart
     local_rank: int | None = None
+    local_size: int | None = None
     error: str | None = None  # why it could not bind
+    no_device: bool = False  # on the host for want of a GPU
     devices: tuple[int, ...] = ()
     uuids: tuple[str, ...] = ()
     name: str | None = None  # this and what follows are about its first GPU
@@ -30,6 +32,8 @@ class Row(NamedTuple):
     mps: bool = False
     visible: tuple[str, ...] = ()  # UUIDs
     spare: tuple[tuple[int, str], ...] = ()  # index and UUID of like GPUs that it could have had
+    busy: tuple[str, ...] = ()  # UUIDs that it found taken or unusable
+    skipped: tuple[tuple[int, str], ...] = ()  # index and reason: its first choices, or broken
     wrong: str | None = None
     gflops: float | None = None
     host_to_device_gbs: float | None = None
@@ -39,6 +43,15 @@ class Row(NamedTuple):
     throttle_reasons: int | None = None
     pcie_width: int | None = None
     max_pcie_width: int | None = None
+    other_gpus: tuple[tuple[tuple[str, Any], ...], ...] = ()  # bus id and HEALTH of each, as pairs
+
+    def each_gpu(self) -> list["Row"]:
+        """The row as it would be for each of the rank's GPUs."""
+        pairs = zip(self.devices[1:], self.other_gpus, strict=False)
+        return [self, *(self._replace(devices=(i,), **dict(fields)) for i, fields in pairs)]
+
+
+HEALTH = Row._fields[Row._fields.index("ecc_errors") : -1]
 
 
 def revive(fields: list[Any]) -> Row:
@@ -52,23 +65,28 @@ def revive(fields: list[Any]) -> Row:
 
 def surroundings(assignment: Assignment) -> dict[str, Any]:
     """The fields of `Row` that say where a bound rank sits."""
-    own, gpus, acquired = assignment.own, assignment.seen.gpus, assignment.acquired
+    own, seen, acquired = assignment.own, assignment.seen, assignment.acquired
     node = sysfs.read([gpu.bus_id for gpu in own[:1]], nics=False)
     cpus = os.sched_getaffinity(0)
     cores = [core for core in node.cores if cpus.intersection(core.cpus)]
-    site = node.gpus[0].site if own else Site()
     fields = {
         "local_rank": assignment.job.local_rank,
+        "local_size": assignment.job.local_size,
         "cpus": ranges.join(sorted(cpus)),
         "cores": ranges.join(sorted(core.cpus[0] for core in cores)),
         "pinned": cpus < launch.cpus(assignment.job),
         "nic": nic_in_use(),
     }
     if acquired is None:
-        return fields
-    out = window.excluded(assignment.settings, gpus).union(acquired.unavailable)
+        return fields | {"no_device": seen.no_device}
+    site, gpus = node.gpus[0].site, seen.gpus
+    # A wrapper may have rotated the mask, and has not told which GPUs it was to leave alone.
+    in_order = sorted(gpus, key=lambda gpu: pci_order(gpu.bus_id)) if seen.adopting else gpus
+    out = window.excluded(assignment.settings, gpus)
+    like = [i for i, gpu in enumerate(gpus) if gpu.name == own[0].name and i not in out]
+    broken = {i: gpu.problem for i, gpu in enumerate(gpus) if gpu.problem and i not in out}
     return fields | {
-        "devices": acquired.row,
+        "devices": tuple(map(in_order.index, own)),
         "uuids": tuple(gpu.uuid for gpu in own),
         "name": own[0].name,
         "pci_bus_id": own[0].bus_id,
@@ -76,14 +94,9 @@ def surroundings(assignment: Assignment) -> dict[str, Any]:
         "distance": min((site.distance(core.numa, core.socket) for core in cores), default=0),
         "mps": own[0].behind_mps or assignment.settings.mps,
         "visible": tuple(gpu.uuid for gpu in assignment.shown or gpus),
-        "spare": tuple(
-            (index, gpu.uuid)
-            for index, gpu in enumerate(gpus)
-            if index not in out
-            and gpu.name == own[0].name
-            and not gpu.problem
-            and gpu.mode != "prohibited"
-        ),
+        "spare": () if seen.adopting else tuple((index, gpus[index].uuid) for index in like),
+        "busy": tuple(gpus[index].uuid for index in acquired.unavailable),
+        "skipped": tuple((acquired.skipped | broken).items()),
     }
 
 
@@ -95,4 +108,5 @@ def nic_in_use() -> str | None:
 
 def health(assignment: Assignment) -> dict[str, Any]:
     """Ask right after the self-test: an idle GPU neither throttles nor keeps its link wide."""
-    return nvml.health(assignment.own[0])
+    first, *others = ({"pci_bus_id": gpu.bus_id, **nvml.health(gpu)} for gpu in assignment.own)
+    return first | {"other_gpus": tuple(tuple(other.items()) for other in others)}

@@ -1,5 +1,6 @@
 """The `hpcdev` command. Each subcommand is a module, loaded only when it is the one asked for."""
 
+import io
 import os
 import signal
 import sys
@@ -29,6 +30,8 @@ def _usage() -> str:
 
 def main(arguments: list[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or [""]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(name, rest)
         if sys.stdout:

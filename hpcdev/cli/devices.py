@@ -13,7 +13,7 @@ from hpcdev.cli import output
 from hpcdev.cli.options import Parser
 from hpcdev.errors import NoDeviceError
 from hpcdev.job import launchers
-from hpcdev.node import description, facts, survey, sysfs
+from hpcdev.node import description, facts, mask, survey, sysfs
 from hpcdev.node.device import Device
 from hpcdev.node.gpu import Gpu
 from hpcdev.node.topology import Topology
@@ -56,6 +56,8 @@ def _this_node() -> Topology:
     except NoDeviceError as error:
         print(f"# No GPUs: {str(error).splitlines()[0]}")
         gpus = []
+    if gpus and mask.current() is not None:
+        print(f"# Only the GPUs that {mask.VARIABLE} shows, in its order.")
     node = sysfs.read([gpu.bus_id for gpu in gpus])
     named = (slot._replace(name=gpu.name) for slot, gpu in zip(node.gpus, gpus, strict=True))
     return node._replace(gpus=tuple(named), source=f"sysfs and NVML on {node.name}")

@@ -3,12 +3,12 @@
 import os
 import re
 import shlex
+import sys
 
 from hpcdev import log
 from hpcdev.cli.options import Parser, checked
-from hpcdev.cli.plan import add_node_options
+from hpcdev.cli.plan import add_node_options, usual_ranks
 from hpcdev.errors import SettingsError
-from hpcdev.job import launchers
 from hpcdev.node import description
 from hpcdev.placement import preview
 from hpcdev.settings import values
@@ -35,7 +35,8 @@ def main(arguments: list[str]) -> int:
     parser.add_settings()
     options, command = parser.parse_with_command(arguments)
 
-    node, host = description.load(options.node), launchers.host_name()
+    node = description.load(options.node)
+    host = node.name[:255]  # for `hosts`: the job will not run on this one
     flags = parser.flags(options)
     asked = resolve(host, options.config, flags).given
     windowed = "deviceMap" in asked or "deviceSelection" in asked
@@ -46,7 +47,7 @@ def main(arguments: list[str]) -> int:
     }
     flags = {key: Given(value, "jobscript's default") for key, value in defaults.items()} | flags
     settings = resolve(host, options.config, flags)
-    ranks = options.ranks_per_node or len(node.gpus) or 1
+    ranks = options.ranks_per_node or usual_ranks(settings, node)
     # Bad settings should fail here, not after a day in the queue.
     _, warnings = preview.seats(settings, node, preview.stand_ins(node), ranks)
     for warning in (*settings.warnings, *warnings):
@@ -77,6 +78,9 @@ def main(arguments: list[str]) -> int:
     for setting in TABLE:  # variables too, so that the script does what was just checked
         if setting.key in flags or settings.source(setting.key) == setting.variable:
             wrapper.append(f"{setting.flag}={settings.written(setting.key)}")
+    parts = [srun, wrapper, ["--", *command]]
+    if ":" in command:  # srun would start what follows as a program of its own
+        parts = [srun, ["bash", "-c", " ".join(map(_for_bash, ["exec", *wrapper, "--", *command]))]]
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH --{k}={_for_sbatch(str(v))}" for k, v in directives.items() if v is not None),
@@ -84,11 +88,9 @@ def main(arguments: list[str]) -> int:
         "",
         "# Load the modules that the program needs here. GPUs are asked for by node, not by task,",
         "# so that CUDA-aware MPI can reach a rank's peers.",
-        " \\\n    ".join(
-            " ".join(map(_for_bash, words)) for words in (srun, wrapper, ["--", *command])
-        ),
+        " \\\n    ".join(" ".join(map(_for_bash, words)) for words in parts),
     ]
-    print("\n".join(lines))
+    sys.stdout.buffer.write(os.fsencode("\n".join([*lines, ""])))  # the bytes that were typed
     return 0
 
 

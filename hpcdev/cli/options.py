@@ -43,6 +43,8 @@ class Parser(argparse.ArgumentParser):
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
         options, unknown = self.parse_known_args(_with_plain_switches(arguments))
+        if [] in vars(options).values():  # how argparse before 3.13 reads --node=--
+            self.error("`--` is no value for an option")
         if unknown and unknown[0].startswith("--"):
             flags = [flag for action in self._actions for flag in action.option_strings]
             flag = unknown[0].partition("=")[0]

@@ -32,6 +32,10 @@ def add_node_options(parser: Parser, required: bool) -> None:
     )
 
 
+def usual_ranks(settings: Settings, node: Topology) -> int:
+    return max(len(node.gpus) // (settings.devices_per_rank or 1), 1)
+
+
 def main(arguments: list[str]) -> int:
     parser = Parser("plan")
     add_node_options(parser, required=False)
@@ -42,13 +46,14 @@ def main(arguments: list[str]) -> int:
     parser.add_json()
     parser.add_settings()
     options = parser.parse(arguments)
-    settings = resolve(launchers.host_name(), options.config, parser.flags(options))
     if options.node is None:
+        settings = resolve(launchers.host_name(), options.config, parser.flags(options))
         node, gpus = _this_node(settings)
     else:
         node = description.load(options.node)
+        settings = resolve(node.name[:255], options.config, parser.flags(options))
         gpus = preview.stand_ins(node)
-    ranks = options.ranks_per_node or len(options.rank_cpus or ()) or len(gpus) or 1
+    ranks = options.ranks_per_node or len(options.rank_cpus or ()) or usual_ranks(settings, node)
     seats, warnings = preview.seats(settings, node, gpus, ranks, options.rank_cpus)
     for warning in (*settings.warnings, *warnings):
         log.write_stderr(f"hpcdev: warning: {log.printable(warning)}\n")

@@ -24,16 +24,26 @@ def end_job(status: int) -> None:
         module.COMM_WORLD.Abort(status)
     elif "MPI_LOCALRANKID" in os.environ and os.environ.get("PMI_SIZE") != "1":
         # Hydra would leave the other ranks waiting in MPI_Init.
-        if "PMI_PORT" in os.environ and "PMI_FD" not in os.environ:
-            import signal
-
-            _flush()
-            signal.raise_signal(signal.SIGKILL)  # with no line to Hydra, only this tells it
         with suppress(KeyError, ValueError, OverflowError, OSError):
-            fd = int(os.environ["PMI_FD"])
-            if stat.S_ISSOCK(os.fstat(fd).st_mode):
-                _flush()
-                os.write(fd, f"cmd=abort exitcode={status}\n".encode())
+            _tell_hydra(f"cmd=abort exitcode={status}\n".encode())
+
+
+def _tell_hydra(command: bytes) -> None:
+    if "PMI_FD" in os.environ:
+        fd = int(os.environ["PMI_FD"])
+        if stat.S_ISSOCK(os.fstat(fd).st_mode):
+            _flush()
+            os.write(fd, command)
+        return
+    import socket
+
+    host, _, port = os.environ["PMI_PORT"].rpartition(":")  # mpiexec -pmi-port
+    with socket.create_connection((host, int(port)), timeout=5) as line:
+        line.sendall(f"cmd=initack pmiid={int(os.environ['PMI_ID'])}\n".encode())
+        line.recv(4096)
+        _flush()
+        line.sendall(command)
+        time.sleep(_TIME_TO_FORWARD)  # closing with its replies unread would discard the command
 
 
 def _flush() -> None:

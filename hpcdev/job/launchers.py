@@ -130,8 +130,8 @@ def detect(env: Environment, forced: str | None = None) -> Job:
         return job._replace(srun_task=True, host=env.get("SLURMD_NODENAME") or host)
     # srun's cray_shasta plugin sets PALS's variables too.
     step = _read(BY_NAME["srun"], env, host) if _in_step(env) else None
-    same = step and (job.rank, job.local_rank) == (step.rank, step.local_rank)
-    if step and same and job.size in (None, step.size):
+    is_task = step and (job.rank, job.local_rank) == (step.rank, step.local_rank)
+    if step and is_task and job.size in (None, step.size):
         return job._replace(
             size=step.size, local_size=job.local_size or step.local_size, srun_task=True
         )

@@ -227,7 +227,7 @@ class Meeting(Team):
 
     def _hear(self, line: _Line, payloads: dict[int, Any]) -> HpcdevError | None:
         message = line.receive(5) or {}
-        rank = message.get("rank", self._ranks.get(line))
+        rank: Any = message.get("rank", self._ranks.get(line))
         if line not in self._ranks and (rank is None or rank in payloads):
             return None  # it is for the next meeting, or has left without a word
         self._ranks[line] = rank

@@ -1,6 +1,7 @@
 """Turn a CUDA driver that will not start into a cause and a remedy."""
 
 import os
+from contextlib import suppress
 
 from hpcdev.errors import HpcdevError, NoDeviceError
 from hpcdev.node import cuda, mask, mps, nvml
@@ -47,7 +48,11 @@ def explain(error: cuda.CudaError) -> HpcdevError:
     return HpcdevError(f"the CUDA driver does not start: {error}. Check nvidia-smi on this node.")
 
 
-def no_gpu() -> NoDeviceError:
+def no_gpu() -> HpcdevError:
+    with suppress(nvml.NvmlError):
+        boards = [board for board, _ in nvml.boards()]
+        if boards and all(board.problem for board in boards):
+            return HpcdevError(f"every GPU is {boards[0].problem}. Report the node.")
     shown = mask.current()
     if shown is not None:
         return mask.hides_all(shown)

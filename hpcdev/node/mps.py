@@ -2,8 +2,18 @@
 
 import os
 
+from hpcdev.errors import HpcdevError
+
 PIPE_VARIABLE = "CUDA_MPS_PIPE_DIRECTORY"
 CONTROL = "nvidia-cuda-mps-control"
+
+
+def require_control_program() -> None:
+    if not any(os.access(os.path.join(path, CONTROL), os.X_OK) for path in os.get_exec_path()):
+        raise HpcdevError(
+            f"mps is set, but {CONTROL} is not on PATH. It comes with the driver's compute "
+            "utilities: add it, or run without mps."
+        )
 
 
 def pipe_directory() -> str:

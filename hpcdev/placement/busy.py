@@ -3,7 +3,21 @@
 from collections import Counter
 from collections.abc import Collection
 
+from hpcdev.node.gpu import Gpu
 from hpcdev.placement.plan import Plan, Row
+
+
+def unusable(gpus: list[Gpu], least_memory: int | None) -> dict[int, str]:
+    """The GPUs that no wait would bring, with the reasons. All of a node's ranks find the same."""
+    found = {}
+    for index, gpu in enumerate(gpus):
+        if gpu.problem:
+            found[index] = gpu.problem
+        elif gpu.mode == "prohibited":
+            found[index] = "prohibited by its compute mode"
+        elif gpu.memory and gpu.memory < (least_memory or 0):
+            found[index] = f"short of memory: {gpu.memory / 2**30:.1f} GiB is all that it has"
+    return found
 
 
 def settle(

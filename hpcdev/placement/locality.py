@@ -46,6 +46,21 @@ def place(
     return found
 
 
+def of_rank(
+    settings: Settings, topology: Topology, sites: dict[int, Site], pin: bool, rank: int, site: Site
+) -> Locality:
+    """One rank's, whose GPU is at `site`, although its neighbours may believe `sites`."""
+    found = place(settings, topology, sites | {rank: site}, pin)[rank]
+    if site == sites[rank] or len(sites) == 1 or not pin:
+        return found
+    # They do not know that it has moved, so other cores than those planned could be theirs.
+    share, memory_node, _ = place(settings, topology, sites, pin)[rank]
+    if share and all(site.distance(core.numa, core.socket) for core in share.cores):
+        note = "they are near the GPU that it skipped, as the other ranks do not know of the move"
+        share = share._replace(note=note)
+    return Locality(share, memory_node, found.nic)
+
+
 def _memory_node(share: cores.Share, site: Site) -> int | None:
     nodes = Counter(core.numa for core in share.cores)
     if site.numa in nodes:

@@ -176,10 +176,8 @@ def _adopt(request: Request, assigned: Assigned, ranks: list[int]) -> Plan:
             )
     else:
         shared = assigned.tasks_per_gpu > 1
-        choices = {
-            rank: _from(own, rank, 1) if shared else tuple(own)
-            for rank in request.peers or (request.local_rank,)
-        }
+        turns = dict(enumerate(request.peers)) or {request.local_rank: request.local_rank}
+        choices = {r: _from(own, turn, 1) if shared else tuple(own) for turn, r in turns.items()}
     why = f"already assigned by {assigned.by}, so offset, count and map are not applied"
     spoken_for = {index for row in choices.values() for index in row}
     certain = assigned.divide and request.local_size

@@ -7,7 +7,7 @@ import pytest
 
 from rig import sysfs
 from rig.cluster import BIND, HPCDEV, PYTHON, RUN, hydra
-from rig.gpus import H100
+from rig.gpus import EXCLUSIVE_H100, H100, PROHIBITED
 
 NEAR = {"HPCDEV_CPU_BINDING": "nearest"}
 SHOW = [PYTHON, "-c", "import os, json; print(json.dumps({'rank': 0, **os.environ}))"]
@@ -126,3 +126,35 @@ def test_every_thread_is_pinned_and_memory_preferred(cluster):
     one_node = not os.path.exists("/sys/devices/system/node/node1")
     if policy and one_node and "cannot prefer" not in result.err:
         assert policy == ["prefer:0"]
+
+
+def two_sockets(cluster, gpus):
+    cluster.node(gpus)
+    sysfs.install(cluster, [range(4), range(4, 8)], gpu_numa=[0, 0, 1, 1], nic_numa=[0, 0, 1, 1])
+    return NEAR | {"HPCDEV_NIC_BINDING": "nearest"}
+
+
+def test_cores_and_nic_follow_ranks_past_unusable_gpus(cluster):
+    env = two_sockets(cluster, [H100 | {"mode": PROHIBITED}] * 2 + [H100] * 2)
+    results = cluster.ranks(2, *BIND, env=env)
+    assert cpus(results) == [[4, 5], [6, 7]]
+    assert [r.reports[0]["env"]["UCX_NET_DEVICES"] for r in results] == ["mlx5_2:1", "mlx5_3:1"]
+
+
+def test_a_rank_that_finds_its_gpu_in_use(cluster):
+    env = two_sockets(cluster, [EXCLUSIVE_H100] * 4)
+    cluster.occupy(1)
+    assert cpus([cluster.run(*BIND, "device_offset=1", env=env)]) == [[4, 5, 6, 7]]
+    assert cpus(cluster.ranks(2, *BIND, "on_busy=wait", env=env)) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    unaware, moved = cluster.ranks(2, *BIND, env=env)
+    assert cpus([unaware, moved]) == [[0, 1], [2, 3]]
+    assert "near the GPU that it skipped" in moved.err and "NIC mlx5_2" in moved.err
+
+
+def test_an_inner_wrapper_replaces_what_the_outer_one_set(cluster, mpich):
+    env = two_sockets(cluster, [H100] * 4)
+    command = [*RUN, "--devices-per-rank=4", *mpich.command(4), *RUN, *BIND]
+    got = [report["env"] for report in cluster.run(*command, env=env).reports]
+    assert [(e["OMP_NUM_THREADS"], e["UCX_NET_DEVICES"]) for e in got] == [
+        ("2", f"mlx5_{rank}:1") for rank in range(4)
+    ]

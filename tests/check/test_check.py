@@ -6,7 +6,7 @@ import pytest
 
 from rig import sysfs
 from rig.cluster import HPCDEV, PYTHON, RUN
-from rig.gpus import A100, H100
+from rig.gpus import A100, EXCLUSIVE_H100, H100
 
 CHECK = [*HPCDEV, "check"]
 
@@ -105,6 +105,7 @@ def test_a_rank_that_cannot_bind_is_a_row(cluster, check):
 
 def test_bad_settings_everywhere_are_bad_usage(check):
     assert check(2, env={"HPCDEV_DEVICE_COUNT": "many"}) == (2, {"bind-failed": [0, 1]})
+    assert check(2, "--device-offset=9") == (2, {"bind-failed": [0, 1]})
 
 
 def test_the_host_target_is_said_to_be_untested(check):
@@ -164,3 +165,42 @@ def test_inside_a_simulation_it_keeps_the_binding_and_standard_output(cluster):
         assert hpcdev.check() and not hpcdev.check(strict=True) and on() == 2
     """)
     assert not result.out and "PASSED: 1 rank" in result.err and "FAILED: 1 rank" in result.err
+
+
+def test_a_lost_or_missing_gpu_is_a_finding(cluster, check):
+    cluster.node([H100, H100 | {"lost": 1}])
+    assert check(2, "--mps") == (0, {"skipped-gpu": [0, 1]})
+    cluster.node([H100] * 2)
+    cluster.node([H100], 2)
+    assert check(4, "--mps", hosts=(2, 2)) == (0, {"fewer-gpus": [2, 3]})
+    cluster.node([], 2)
+    assert check(4, "--on-no-device=cpu", hosts=(2, 2)) == (0, {"host-target": [2, 3]})
+
+
+def test_the_health_of_each_of_a_ranks_gpus_counts(cluster, check):
+    cluster.node([H100, H100, H100, H100 | {"ecc": 1}])
+    assert check(2, "--devices-per-rank=2") == (1, {"ecc-errors": [1], "untested-gpus": [0, 1]})
+
+
+def test_another_jobs_gpu_is_not_idle(cluster, check):
+    cluster.node([EXCLUSIVE_H100] * 3)
+    cluster.occupy(1)
+    assert check(2) == (0, {"skipped-gpu": [1]})
+
+
+def test_an_unpinned_host_rank_makes_no_overlap(cluster, check):
+    sysfs.install(cluster, [range(8)], gpu_numa=[0] * 4)
+    assert check(5, "--device-ranks=0-3", "--cpu-binding=nearest", "--strict") == (0, {})
+
+
+def test_behind_a_rotating_wrapper_gpus_keep_their_numbers(cluster, mpich):
+    wrapper = [*RUN, "--visibility=first", "--device-exclude=0"]
+    report = json.loads(cluster.run(*mpich.command(4), *wrapper, *CHECK, "--json").out)
+    assert [rank["devices"] for rank in report["ranks"]] == [[1], [2], [3], [1]]
+
+
+def test_the_function_follows_the_launcher_setting_and_needs_no_mpi(cluster):
+    env = {"OMPI_COMM_WORLD_LOCAL_RANK": 0, "OMPI_COMM_WORLD_SIZE": 1, "HPCDEV_LAUNCHER": "hydra"}
+    program = "import hpcdev; assert hpcdev.check(strict=True) and hpcdev.check()"
+    results = cluster.ranks(4, PYTHON, "-c", program, env=env | {"MPI4PY_LIBMPI": "/nowhere.so"})
+    assert [result.status for result in results] == [0] * 4 and "4 ranks" in results[0].err

@@ -2,9 +2,11 @@
 
 import json
 
+import pytest
+
 from rig import sysfs
 from rig.cluster import HPCDEV, hydra
-from rig.gpus import H100
+from rig.gpus import H100, PROHIBITED
 
 
 def doctor(cluster, *options, env=None):
@@ -59,3 +61,24 @@ def test_it_shows_numa_node_and_nic_and_names_a_far_rank(cluster):
     assert (found["choice"]["NUMA node"], found["choice"]["NIC"]) == (1, "mlx5_1")
     assert "far from its GPU" in found["warnings"][0] and "cpuBinding" in found["warnings"][0]
     assert not doctor(cluster, "--cpu-binding=nearest", env=hydra(1, 4))["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("options", "env", "words"),
+    [
+        (["--device-count=1"], {}, "GPU 0 is prohibited"),
+        (["--reserve", "--lock-dir=/dev/null/locks"], {}, "cannot use the lock directory"),
+        (["--cpu-binding=nearest"], {"FLUX_TASK_LOCAL_ID": 1}, "localSize"),
+        (["--mps"], {"PATH": "/nowhere"}, "not on PATH"),
+    ],
+)
+def test_it_finds_what_run_would_fail_on(cluster, options, env, words):
+    cluster.node([H100 | {"mode": PROHIBITED}, H100])
+    assert words in cluster.attempt(*HPCDEV, "run", *options, "/bin/true", env=env).err
+    (problem,) = doctor(cluster, *options, env=env)["problems"]
+    assert words in problem
+
+
+def test_a_node_whose_only_gpu_is_lost(cluster):
+    cluster.node([H100 | {"lost": 1}])
+    assert "fallen off the bus" in doctor(cluster)["problems"][0]

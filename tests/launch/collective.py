@@ -46,6 +46,11 @@ def test_ranks_without_a_gpu_take_part():
         assert WORLD.allgather(binding.device and binding.device.index) == [None, 0, 1, None]
 
 
+def test_check_on_half_of_a_node_calls_no_gpu_idle():
+    with hpcdev.bind(comm=WORLD):
+        assert hpcdev.check(WORLD.Split(WORLD.rank % 2), strict=True)
+
+
 def test_check_gives_every_rank_the_verdict():
     assert hpcdev.check(WORLD).ok
     with hpcdev.bind(comm=WORLD, device_count=2):

@@ -31,3 +31,10 @@ def test_the_shape_and_the_settings_are_in_the_script(cluster):
 def test_bad_input_writes_no_script(cluster, option, words):
     result = cluster.attempt(*HPCDEV, "jobscript", "--node=perlmutter", option, "--", "./solve")
     assert (result.status, result.out) == (2, "") and words in result.err
+
+
+def test_the_settings_are_the_described_nodes_not_this_hosts(cluster):
+    site = cluster.write("site.yaml", "hpcdev: {hosts: {node1: {deviceSelection: cpu}}}")
+    command = [*HPCDEV, "jobscript", "--node=polaris", "--devices-per-rank=2", "--", "é"]
+    text = cluster.run(*command, env={"HPCDEV_SITE_CONFIG": site, "PYTHONIOENCODING": "ascii"}).out
+    assert "--device-selection=nearest" in text and "--ntasks-per-node=2" in text and "é" in text

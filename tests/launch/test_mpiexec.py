@@ -111,7 +111,7 @@ def test_the_collective_paths(cluster, launcher):
     plugins = ["-p", "pytest_mpi", "-p", "pytest_timeout", "--noconftest"]
     command = [*launcher.command(4), PYTHON, "-m", "pytest", *plugins, *options, suite]
     result = cluster.run(*command, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1})
-    assert result.out.count("7 passed") == 4
+    assert result.out.count("8 passed") == 4
 
 
 def test_an_error_that_the_program_wraps_ends_the_job_too(cluster, mpich):

@@ -190,8 +190,10 @@ def test_the_preflight_stops_a_job_with_a_bad_gpu(cluster, slurm):
     assert result.status and "rank 6 on node2: wrong result" in result.out and not result.reports
 
 
-def test_a_generated_script_runs_and_text_stays_text(cluster, slurm):
+@pytest.mark.parametrize("colon", [False, True])
+def test_a_generated_script_runs_and_text_stays_text(cluster, slurm, colon):
     words = ["it's", '"$(touch owned)"', "a\n#SBATCH --nodes=99\ntouch owned", "`touch owned`", ""]
+    words += [":", "touch", "owned"] * colon
     name = 'x" --nodes=99 # $(touch owned) \\'
     show = "import json, sys; print(json.dumps({'rank': 0, 'words': sys.argv[1:]}) + '\\n', end='')"
     options = [

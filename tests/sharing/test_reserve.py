@@ -187,7 +187,7 @@ def test_devices_shows_a_child_that_outlived_its_job(cluster):
 
 def test_two_jobs_that_one_shell_numbers_by_hand(cluster):
     script = (
-        'for job in A B; do for r in 0 1; do "$@" --local-rank=$r --local-size=2 -- program 0 3000 &'
+        'for j in A B; do for r in 0 1; do "$@" --local-rank=$r --local-size=2 -- program 0 3000 &'
         " done; sleep 1; done; wait"
     )
     assert sorted(cluster.run("bash", "-c", script, "sh", *RESERVE).gpus) == [0, 1, 2, 3]
