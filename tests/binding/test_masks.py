@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdev import HpcdevError
 from hpcdev.node import mask
 from hpcdev.node.gpu import Gpu
 
+from rig.fuzz import seeded
 from rig.gpus import H100, uuid
 
 MEASURED = json.loads((Path(__file__).parents[1] / "data/h100-visible-devices.json").read_text())
@@ -44,7 +45,7 @@ def test_hpcdev_agrees(case):
 PIECES = st.sampled_from([*"0123, -+x", "GPU-", "MIG-", "10000", uuid(1), uuid(2)[:12], "9" * 5000])
 
 
-@settings(derandomize=True, max_examples=500)
+@seeded(500)
 @given(st.lists(PIECES | st.text(max_size=3), max_size=8).map("".join))
 def test_any_mask_gives_distinct_gpus_or_our_error(text):
     with suppress(HpcdevError):

@@ -5,13 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdev import HpcdevError
 from hpcdev.job import launchers, scheduler
 
 from rig.cluster import BIND, RUN
+from rig.fuzz import seeded
 from rig.gpus import H100
 
 LAUNCHES = json.loads((Path(__file__).parents[1] / "data/launches.json").read_text())
@@ -141,7 +142,7 @@ NAMES = sorted(
 VALUES = st.lists(st.sampled_from([*"0123,(x)- :²", "9" * 5000]), max_size=6).map("".join)
 
 
-@settings(derandomize=True, max_examples=1000)
+@seeded(1000)
 @given(st.booleans(), st.dictionaries(st.sampled_from(NAMES), VALUES | st.text(max_size=3)))
 def test_any_variables_give_consistent_numbers_or_our_error(in_step, junk):
     env = {name: str(value) for name, value in srun(1, 4, 1, 2).items() if in_step} | junk

@@ -13,6 +13,8 @@ from hpcdev import Device, occupancy
 from hpcdev.node import architectures
 from hpcdev.occupancy import Kernel
 
+from rig.fuzz import examples
+
 HERE = Path(__file__).parent
 H100 = Device(index=0, compute_capability=(9, 0), sm_count=132)
 
@@ -98,7 +100,7 @@ def test_equals_the_toolkits_header(capability, oracle):
     reserved = 1024 if capability >= (8, 0) else 0
     device = (*capability, threads, registers, sm_kib * 1024, block_kib * 1024, reserved)
     rng = random.Random(str(capability))
-    count = int(os.environ.get("FUZZ_EXAMPLES", 400))
+    count = examples(400)
     launches = [random_launch(rng, block_kib * 1024) for _ in range(count)]
     questions = ""
     for kernel, *launch in launches:

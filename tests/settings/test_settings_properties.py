@@ -1,4 +1,4 @@
-"""Seeded property tests. For a long run, set FUZZ_EXAMPLES, which also frees the seed."""
+"""Property tests of the settings' parsers."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdev import HpcdevError, cli, ranges
@@ -15,13 +15,7 @@ from hpcdev.settings import spelling
 from hpcdev.settings.resolve import from_keywords, resolve
 from hpcdev.settings.table import TABLE
 
-seeded = settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),
-    derandomize="FUZZ_EXAMPLES" not in os.environ,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+from rig.fuzz import seeded
 
 
 def soup(*pieces):
@@ -49,7 +43,7 @@ anything = st.recursive(
 yaml_texts = soup(*SYNTAX, "hpcdev:", "hosts:", "deviceMap", "deviceOffset", "mps", "1", "a")
 
 
-@seeded
+@seeded(100)
 @given(anything)
 def test_a_value_is_refused_or_reads_back_as_it_is_shown(value):
     for key in KEYS:
@@ -64,7 +58,7 @@ def test_a_value_is_refused_or_reads_back_as_it_is_shown(value):
                 assert resolve("n", None, from_keywords({key: written})).values == found.values
 
 
-@seeded
+@seeded(100)
 @given(anything)
 def test_any_mapping(value):
     for config in ({"hpcdev": value}, {"hpcdev": {"hosts": value}}, {"deviceMap": value}):
@@ -72,7 +66,7 @@ def test_any_mapping(value):
             resolve("n", config)
 
 
-@seeded
+@seeded(100)
 @given(
     name=st.sampled_from([s.variable for s in TABLE]) | texts.map("HPCDEV_{}".format), text=texts
 )
@@ -83,7 +77,7 @@ def test_any_variable(name, text):
 
 
 @pytest.mark.usefixtures("either_parser")
-@seeded
+@seeded(100)
 @given(
     original=st.sampled_from([b"", *CONFIGS]),
     edits=st.lists(
@@ -107,7 +101,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(original, edits, read):
 
 
 @pytest.mark.usefixtures("either_parser")
-@seeded
+@seeded(100)
 @given(
     own=st.dictionaries(yaml_texts, st.lists(yaml_texts, max_size=2) | yaml_texts, max_size=3),
     indices=st.lists(st.integers(0, 99), min_size=1, max_size=8),
@@ -128,14 +122,14 @@ def test_an_escape_that_is_no_character_is_refused(escape, refusal):
     assert "p.yaml" in refusal(f'hpcdev:\n  logDir: "{escape}"\n')
 
 
-@seeded
+@seeded(100)
 @given(pattern=soup(*"[]-,*?!^019az. ", "gpu", "[01-16]", "[z-a]"), host=soup(*"019.-", "gpu"))
 def test_any_host_pattern(pattern, host):
     with suppress(HpcdevError):
         resolve(host, {"hpcdev": {"hosts": {pattern: {"mps": True}}}})
 
 
-@seeded
+@seeded(100)
 @given(
     spans=st.lists(st.tuples(st.integers(0, 120), st.integers(0, 9)), min_size=1, max_size=2),
     width=st.integers(1, 3),
@@ -149,7 +143,7 @@ def test_a_range_fits_the_hosts_of_its_expansion(spans, width, near):
     assert found.mps == (host in map("".join, product(*choices)))
 
 
-@seeded
+@seeded(100)
 @given(st.lists(st.integers(0, 12) | st.integers(0, 65535)))
 def test_a_cpu_list_survives_joining(numbers):
     assert ranges.parse(ranges.join(numbers)) == tuple(numbers)
@@ -163,7 +157,7 @@ def test_cpu_lists_as_the_kernel_writes_them():
     assert len(ranges.parse("0-65535")) == 65536
 
 
-@seeded
+@seeded(100)
 @given(soup(*"0123456789,-: .", "0-7", "65536"))
 def test_any_cpu_list(text):
     with suppress(ValueError):
@@ -171,7 +165,7 @@ def test_any_cpu_list(text):
     assert cli.main(["plan", "--node", "perlmutter", "--json", f"--rank-cpus={text}"]) in (0, 2)
 
 
-@seeded
+@seeded(100)
 @given(word=st.text("abcde", max_size=8), place=st.integers(0, 8), letter=st.sampled_from("abx"))
 def test_one_slip_is_within_one_edit(word, place, letter):
     head, tail = word[:place], word[place:]

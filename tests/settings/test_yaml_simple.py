@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdev import yamlfile, yamlsimple
+
+from rig.fuzz import seeded
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 
@@ -44,7 +46,7 @@ LINES = st.tuples(
 ).map("".join)
 
 
-@settings(derandomize=True, max_examples=1500, deadline=None)
+@seeded(1500)
 @given(st.lists(LINES.filter(lambda line: yamlsimple.events(line) is not None) | LINES, max_size=6))
 def test_whatever_it_accepts_pyyaml_reads_alike(lines):
     text = "\n".join(lines)

@@ -6,13 +6,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from hpcdev import locks
 from hpcdev.apply import holds
 
 from rig.cluster import BIND, HPCDEV, PYTHON, RUN
+from rig.fuzz import seeded
 from rig.gpus import H100, uuid
 from rig.mpi import need
 
@@ -106,7 +107,7 @@ PARTS = st.sampled_from([uuid(0)[4:], "shared", "reserved", "0", "9" * 9, "a-b",
 NAMES = st.lists(PARTS, min_size=3, max_size=7).map(".".join) | st.just(hold_name(0))
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@seeded(300)
 @given(NAMES, st.binary(max_size=400))
 def test_any_locked_file_is_a_printable_hold_or_nothing(name, content):
     with tempfile.TemporaryDirectory() as path, open(Path(path, name[:200] + "0"), "wb") as file:

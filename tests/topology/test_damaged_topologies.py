@@ -1,9 +1,5 @@
-"""A damaged file gives an HpcdevError, or a node that can be planned, drawn and described.
+"""A damaged file gives an HpcdevError, or a node that can be planned, drawn and described."""
 
-FUZZ_ROUNDS=100000 in the environment makes a long run of these.
-"""
-
-import os
 import random
 import re
 from contextlib import suppress
@@ -18,7 +14,9 @@ from hpcdev.cli import drawing
 from hpcdev.errors import HpcdevError
 from hpcdev.node import description, hwloc, sysfs
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "600"))
+from rig.fuzz import examples
+
+ROUNDS = examples(600)
 JUNK = [
     *b"-1 0 1 3 8 32 250 8191 65536 4294967295 1e9 nan 0x 0x0 0xf...f 0xf...f,0x1 0x1,,0 7-0 0-9 , "
     b"PU Core Package NUMANode Bridge PCIDev OSDev Machine Slingshot object info cpuset numa cores "

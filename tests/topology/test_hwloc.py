@@ -9,6 +9,8 @@ from hpcdev.errors import SettingsError
 from hpcdev.node import description, hwloc
 from hpcdev.node.topology import Site
 
+from rig.mpi import need
+
 VERSIONS = pytest.mark.parametrize("version", [1, 2, 3])
 GPU = pci("0000:01:00.0", "0302 [10de:20b0]")
 
@@ -103,9 +105,9 @@ def test_slingshot_efa_and_second_ports():
     ]
 
 
-@pytest.mark.skipif(not shutil.which("lstopo-no-graphics"), reason="needs hwloc's lstopo")
 @pytest.mark.parametrize("flags", ["0", "1"], ids=["current", "older format"])
 def test_what_lstopo_itself_writes(flags):
+    need(shutil.which("lstopo-no-graphics"), "needs hwloc's lstopo")
     shape = "package:2 numa:2 core:3 pu:2"
     command = ["lstopo-no-graphics", "-i", shape, "--of", "xml", "--export-xml-flags", flags, "-"]
     node = hwloc.parse("lstopo", subprocess.run(command, capture_output=True, check=True).stdout)
