@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import TYPE_CHECKING
 
 from hpcdev import agreement, log, observation
@@ -21,6 +21,7 @@ from hpcdev.placement import plan
 from hpcdev.settings.table import Settings
 
 if TYPE_CHECKING:
+    from hpcdev.apply.mps import Server
     from hpcdev.placement.locality import Locality
 
 
@@ -71,13 +72,14 @@ class Assignment:
     def _steps(self, team: Team) -> None:
         settings = self.settings
         self.own_mps = self._needs_own_mps()
-        self.seen = observation.observe(settings, self.job, self._handed, self._in_process())
-        for warning in self.seen.warnings:
-            log.warning(warning)
-        served = None
-        if self.seen.gpus:
-            self._acquire(team)
-            served = self._join_mps(team) if self.own_mps else None
+        with self._mps_server(team) as server:
+            self.seen = observation.observe(settings, self.job, self._handed, self._in_process())
+            for warning in self.seen.warnings:
+                log.warning(warning)
+            served = None
+            if self.seen.gpus:
+                self._acquire(team)
+                served = self._join_mps(server) if server else None
         self._choose_mask(served)
         if "nearest" in (settings.cpu_binding, settings.nic_binding):
             self._place(team)
@@ -147,12 +149,17 @@ class Assignment:
 
     # Apply
 
-    def _join_mps(self, team: Team) -> set[str]:
+    def _mps_server(self, team: Team) -> "AbstractContextManager[Server | None]":
+        if not self.own_mps:
+            return nullcontext()
         from hpcdev.apply import mps
 
+        return closing(mps.Server(team))
+
+    def _join_mps(self, server: "Server") -> set[str]:
         if self.job.local_size is None:
             raise plan.unknown_size(self.settings.cite("mps"))
-        variables, served, self._lease = mps.join(team, self.own)
+        variables, served, self._lease = server.join(self.own)
         self.variables |= variables
         return served
 

@@ -50,11 +50,11 @@ class LockDir:
     def turn(self, limit: float) -> Iterator[bool]:
         """Keep other processes out for a moment. Yields False if that took too long."""
         deadline = time.monotonic() + limit
-        pause, locked = 0.001, False
+        pause, locked = 0.0005, False
         with suppress(OSError):  # NFS and Lustre may refuse to lock a directory
             while not (locked := _try_lock(self.fd, fcntl.LOCK_EX)) and time.monotonic() < deadline:
                 time.sleep(pause)
-                pause = min(pause * 1.5, 0.02)
+                pause = min(pause * 1.1, 0.02)
         try:
             yield locked
         finally:

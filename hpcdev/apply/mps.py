@@ -34,27 +34,73 @@ def site_server_answers() -> bool:
     return done.returncode == 0
 
 
-def join(team: Team, own: list[Gpu]) -> tuple[dict[str, str], set[str], int]:
-    """Collective. Returns a client's variables, the UUIDs served, and the lease to keep open.
+class Server:
+    """Make it early: the first rank's keeper then loads Python while the ranks choose GPUs."""
 
-    The server gets only the GPUs in use, since it makes a context on each that it is given.
-    """
-    wanted = team.exchange([gpu.uuid for gpu in own])
-    served = list(dict.fromkeys(uuid for rank in sorted(wanted) for uuid in wanted[rank]))
-    leader, directory, lease = min(wanted), "", None
-    try:
-        if team.me == leader:
-            directory = _private_directory()
-            lease = _lease(directory)
-            _start(directory, served)
-        directory = team.exchange(directory)[leader]
-        lease = _lease(directory) if lease is None else lease
-        team.exchange(None)  # the leader may not end before every rank has its lease
-    except BaseException:
-        if lease is not None:
-            os.close(lease)
-        raise
-    return _variables(directory), set(served), lease
+    def __init__(self, team: Team) -> None:
+        self._team, self._leader = team, min(team.members)
+        self._keeper = _Keeper() if team.me == self._leader else None
+
+    def join(self, own: list[Gpu]) -> tuple[dict[str, str], set[str], int]:
+        """Collective. Returns a client's variables, the UUIDs served, and the lease to keep open.
+
+        The server gets only the GPUs in use, since it makes a context on each that it is given.
+        """
+        team = self._team
+        wanted = team.exchange([gpu.uuid for gpu in own])
+        served = list(dict.fromkeys(uuid for rank in sorted(wanted) for uuid in wanted[rank]))
+        directory, lease = "", None
+        try:
+            if self._keeper:
+                directory = _private_directory()
+                lease = _lease(directory)
+                self._keeper.start_daemon(directory, served)
+            directory = team.exchange(directory)[self._leader]
+            lease = _lease(directory) if lease is None else lease
+            team.exchange(None)  # the leader may not end before every rank has its lease
+        except BaseException:
+            if lease is not None:
+                os.close(lease)
+            raise
+        return _variables(directory), set(served), lease
+
+    def close(self) -> None:
+        """A keeper that has started no daemon ends. One that has goes by the leases."""
+        if self._keeper:
+            self._keeper.hang_up()
+
+
+class _Keeper:
+    def __init__(self) -> None:
+        import subprocess  # only the node's first rank needs it
+
+        program = os.path.join(os.path.dirname(__file__), "mps_keeper.py")
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", program, mps.CONTROL],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # out of reach of the signals that end the ranks
+            )
+        except OSError as error:
+            raise _did_not_start(str(error)) from None
+
+    def start_daemon(self, directory: str, uuids: list[str]) -> None:
+        import subprocess
+
+        variables = _variables(directory) | {mask.VARIABLE: ",".join(uuids)}
+        order = "\0".join([directory, *map("=".join, variables.items())])
+        try:
+            answer = self._process.communicate(os.fsencode(order), _START_LIMIT)[0]
+        except subprocess.TimeoutExpired:
+            raise _did_not_start(f"no answer within {_START_LIMIT} s.") from None
+        if not answer.endswith(b"ready\n"):
+            raise _did_not_start(answer.decode(errors="replace").strip())
+
+    def hang_up(self) -> None:
+        with self._process:  # leaving the block closes the pipes, and waits
+            self._process.kill()  # only the half that forks the keeper proper, if it still runs
 
 
 def _variables(directory: str) -> dict[str, str]:
@@ -85,21 +131,5 @@ def _lease(directory: str) -> int:
     return fd
 
 
-def _start(directory: str, uuids: list[str]) -> None:
-    import subprocess  # only the node's first rank needs it
-
-    keeper = os.path.join(os.path.dirname(__file__), "mps_keeper.py")
-    try:
-        said = subprocess.run(
-            [sys.executable, "-I", "-S", keeper, mps.CONTROL, directory],
-            env=os.environ | _variables(directory) | {mask.VARIABLE: ",".join(uuids)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,  # out of reach of the signals that end the ranks
-            timeout=_START_LIMIT,
-        ).stdout.decode(errors="replace")
-    except (OSError, subprocess.TimeoutExpired) as error:
-        said = str(error)
-    if not said.endswith("ready\n"):
-        raise HpcdevError(f"MPS did not start: {said.strip()}\nCorrect that, or run without mps.")
+def _did_not_start(cause: str) -> HpcdevError:
+    return HpcdevError(f"MPS did not start: {cause}\nCorrect that, or run without mps.")

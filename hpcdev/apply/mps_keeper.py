@@ -1,8 +1,10 @@
 """Start an MPS control daemon, say `ready`, and stop it when the last rank has ended.
 
-    python -I -S mps_keeper.py CONTROL_PROGRAM DIRECTORY
+    python -I -S mps_keeper.py CONTROL_PROGRAM
 
-It runs apart from the ranks, so that it outlives their SIGKILL, and imports nothing of hpcdev.
+Standard input gives the directory and the daemon's NAME=VALUE variables, with NUL between them; if
+it is empty, there is nothing to do. The keeper runs apart from the ranks, so that it outlives their
+SIGKILL, and imports nothing of hpcdev.
 """
 
 import fcntl
@@ -71,17 +73,23 @@ def _stop(control: str, directory: str) -> None:
     shutil.rmtree(directory, ignore_errors=True)
 
 
-def main(control: str, directory: str) -> None:
+def main(control: str) -> None:
     if os.fork():  # so that it is no child of the program, which may wait for all of its own
         os._exit(0)
     os.chdir("/")
+    directory, *variables = os.fsdecode(sys.stdin.buffer.read()).split("\0")
+    if not directory:
+        return
+    os.environ.update(variable.partition("=")[::2] for variable in variables)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         outcome = _start(control, directory)
         with suppress(OSError):
             os.write(1, f"{outcome}\n".encode(errors="replace"))
         for fd in (1, 2):
-            os.dup2(0, fd)
+            os.dup2(nothing, fd)
         if outcome == "ready":
             fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_EX)
     finally:
@@ -89,4 +97,4 @@ def main(control: str, directory: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3])
+    main(sys.argv[1])

@@ -62,8 +62,7 @@ class Meeting(Team):
         awaited: bool,
     ) -> None:
         """`awaited` says that the others will come whatever they find, and so can be told."""
-        super().__init__(me)
-        self._members = members
+        super().__init__(me, members)
         self._name = f"meet.{launch}.{os.getuid()}"
         self._lock_dir = lock_dir
         self._limit = limit
@@ -74,7 +73,7 @@ class Meeting(Team):
 
     def exchange(self, payload: Any) -> dict[int, Any]:
         first, self._met = not self._met, True
-        if self.me != self._members[0]:
+        if self.me != self.members[0]:
             return self._follow({"rank": self.me, "payload": payload}, first)
         payloads = {self.me: payload}
         if first:
@@ -90,7 +89,7 @@ class Meeting(Team):
             if self._awaited and not self._met:
                 self._met, self._limit = True, _FAREWELL_LIMIT
                 with suppress(HpcdevError):
-                    if self.me == self._members[0]:
+                    if self.me == self.members[0]:
                         self._welcome({self.me: None})
                     else:
                         self._call(time.monotonic() + self._limit)
@@ -118,7 +117,7 @@ class Meeting(Team):
             self._lines.pop().close()
             time.sleep(0.02)
         if reply is None:
-            raise self._gone(self._members[0])
+            raise self._gone(self.members[0])
         if "error" in reply:
             raise PeerFailed(reply["error"])
         return dict(reply["payloads"])
@@ -160,7 +159,7 @@ class Meeting(Team):
                     fd = directory.create_locked(name, b"")
                     break
             if time.monotonic() > deadline:
-                raise self._absent(self._members[1:], self._limit)
+                raise self._absent(self.members[1:], self._limit)
             time.sleep(0.02)
         try:
             yield
@@ -200,7 +199,7 @@ class Meeting(Team):
                 selector.register(line.socket, selectors.EVENT_READ, line)
             if listener:
                 selector.register(listener, selectors.EVENT_READ)
-            while missing := [rank for rank in self._members if rank not in payloads]:
+            while missing := [rank for rank in self.members if rank not in payloads]:
                 ready = selector.select(max(deadline - time.monotonic(), 0))
                 if not ready:
                     raise failure or self._absent(missing, limit)
@@ -231,7 +230,7 @@ class Meeting(Team):
         if line not in self._ranks and (rank is None or rank in payloads):
             return None  # it is for the next meeting, or has left without a word
         self._ranks[line] = rank
-        if rank not in self._members:
+        if rank not in self.members:
             return PeerFailed(
                 f"the node's ranks disagree about who they are: local rank {rank} is not "
                 "expected. Give every rank the same localSize and deviceRanks."
@@ -248,7 +247,7 @@ class Meeting(Team):
                 raise self._no_place(OSError(0, "it is not writable"), directory.path)
             while time.monotonic() > deadline or not (line := self._try_to_connect(directory)):
                 if time.monotonic() > deadline:
-                    raise self._absent(self._members[:1], self._limit)
+                    raise self._absent(self.members[:1], self._limit)
                 time.sleep(pause)
                 pause = min(pause * 1.1, 0.05)
         finally:

@@ -151,15 +151,14 @@ class Collective:
 
 class NodeTeam(Team):
     def __init__(self, collective: Collective, members: list[int]) -> None:
-        super().__init__(collective.node.Get_rank())
+        super().__init__(collective.node.Get_rank(), members)
         self._collective = collective
-        self._members = members
 
     def exchange(self, payload: Any) -> dict[int, Any]:
         heard = self._collective.say("talking", payload)
-        for rank in self._members:
+        for rank in self.members:
             state, told = heard[rank]
             if state != "talking":
                 cause = told or "it has other settings. Give every rank the same."
                 raise PeerFailed(f"local rank {rank} failed: {cause}")
-        return {rank: heard[rank][1] for rank in self._members}
+        return {rank: heard[rank][1] for rank in self.members}

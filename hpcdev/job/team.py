@@ -12,8 +12,9 @@ class PeerFailed(HpcdevError):
 class Team:
     """A team of one. `meeting.Meeting` and `mpi.NodeTeam` are the larger kinds."""
 
-    def __init__(self, me: int) -> None:
+    def __init__(self, me: int, members: list[int] | None = None) -> None:
         self.me = me
+        self.members = members or [me]
 
     def exchange(self, payload: Any) -> dict[int, Any]:
         """Give one value that JSON can carry, and get every member's, by local rank."""

@@ -3,11 +3,12 @@
 import os
 import signal
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from rig.cluster import BIND, RUN, alive, hydra, until
+from rig.cluster import BIND, PYTHON, RUN, alive, hydra, until
 from rig.gpus import EXCLUSIVE_H100, place
 
 MPS = [*RUN, "--mps"]
@@ -101,3 +102,39 @@ def test_the_server_gets_no_gpu_that_another_process_holds(cluster):
     cluster.node([EXCLUSIVE_H100] * 2)
     cluster.occupy(0)
     assert cluster.placed(4, *MPS, "program") == [1] * 4
+
+
+def keepers(cluster):
+    """The live keeper processes of this cluster."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            ours = f"SIM_DIR={cluster.path}\0".encode() in (process / "environ").read_bytes()
+            if ours and b"mps_keeper.py" in (process / "cmdline").read_bytes():
+                found.append(process.name)
+    return found
+
+
+def test_a_rank_that_is_killed_in_the_queue_leaves_no_keeper(cluster):
+    cluster.node([EXCLUSIVE_H100])
+    cluster.occupy(0)
+    waiter = cluster.start(*MPS, "--on-busy=wait", "program")
+    waiter.await_log("waiting")
+    assert keepers(cluster)
+    waiter.kill()
+    until(lambda: not keepers(cluster))
+    assert not (cluster.path / "mps-daemons").exists()
+
+
+def test_a_bind_that_fails_leaves_no_keeper_and_no_child(cluster):
+    program = """import os, sys, hpcdev
+try:
+    hpcdev.bind(mps=True, deviceOffset=9)
+except hpcdev.HpcdevError:
+    print(repr(open(f"/proc/self/task/{os.getpid()}/children").read()), file=sys.stderr)
+    input()
+"""
+    rank = cluster.start(PYTHON, "-c", program)
+    assert rank.await_log("'\n").endswith("''\n")
+    until(lambda: not keepers(cluster))
+    assert rank.poll() is None
