@@ -1,4 +1,4 @@
-"""Lists of numbers as Linux and SLURM write them: `0-3,8`."""
+"""Numbers as text, above all lists as Linux and SLURM write them: `0-3,8`."""
 
 import re
 from collections.abc import Iterable
@@ -36,6 +36,11 @@ def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
 def join(numbers: Iterable[int]) -> str:
     """The inverse of `parse`. Sort first to get the kernel's form."""
     return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in runs(numbers))
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 GPU`, `2 GPUs`."""
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def from_bits(mask: int) -> frozenset[int]:

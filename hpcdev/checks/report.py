@@ -12,6 +12,7 @@ from hpcdev.checks import findings as finder
 from hpcdev.checks.findings import Finding, Observed
 from hpcdev.checks.rows import Row
 from hpcdev.log import printable
+from hpcdev.ranges import counted
 
 _MOST_LAYOUTS = 8
 _MOST_OF_A_KIND = 5
@@ -44,15 +45,12 @@ def build(rows: list[Row], strict: bool, more: Sequence[Observed] = ()) -> Repor
     errors, warnings = (sum(f.level == level for f in findings) for level in ("error", "warning"))
     ok = not errors and not (strict and warnings)
     verdict = (
-        f"{'PASSED' if ok else 'FAILED'}: {_some(len(rows), 'rank')} on {_some(len(nodes), 'node')}"
-        f", {_some(errors, 'error')}, {_some(warnings, 'warning')}{' (strict)' * strict}"
+        f"{'PASSED' if ok else 'FAILED'}: {counted(len(rows), 'rank')} "
+        f"on {counted(len(nodes), 'node')}"
+        f", {counted(errors, 'error')}, {counted(warnings, 'warning')}{' (strict)' * strict}"
     )
     lines = [*_map(nodes, findings), *_findings(findings), verdict]
     return Report(ok, tuple(findings), "\n".join(map(printable, lines)))
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _cut(listing: str) -> str:

@@ -8,6 +8,7 @@ from hpcdev.cli import output
 from hpcdev.log import printable
 from hpcdev.node.topology import Topology
 from hpcdev.placement.preview import Seat
+from hpcdev.ranges import counted
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#b8549b", "#a67c00", "#3b8fbf", "#7a5195", "#5c7a29")
 _GREY = "#8a8a8a"
@@ -48,12 +49,8 @@ def _rows(node: Topology, seats: list[Seat]) -> list[_Row]:
     return list(rows.values())
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def _size(node: Topology) -> str:
-    return f"{_count(len(node.cores), 'core')} and {_count(len(node.gpus), 'GPU')}"
+    return f"{counted(len(node.cores), 'core')} and {counted(len(node.gpus), 'GPU')}"
 
 
 def _gpu_colour(index: int, ranks: list[int]) -> str:
@@ -129,7 +126,7 @@ def svg(node: Topology, seats: list[Seat]) -> str:
         text(x + width / 2, y + 15.5, words, ' fill="#fff" text-anchor="middle"')
         return x + width + 3
 
-    title = printable(f"{node.name}: {_count(len(seats), 'rank')} on {_size(node)}")
+    title = printable(f"{node.name}: {counted(len(seats), 'rank')} on {_size(node)}")
     text(16, 26, title, ' font-weight="bold"')
     cell = max(22, 8 * len(str(len(seats) - 1)) + 6)
     left = 32 + 8 * max(len(row.title) for row in rows)

@@ -10,6 +10,7 @@ from hpcdev.cli.options import Parser, checked
 from hpcdev.errors import HpcdevError, SettingsError
 from hpcdev.node import architectures, facts
 from hpcdev.node.device import Device
+from hpcdev.ranges import counted
 from hpcdev.settings import values
 
 _BAR = 32
@@ -121,7 +122,7 @@ def _summary(result: dict[str, Any], options: argparse.Namespace) -> list[str]:
         return [f"{arch}: the kernel does not fit. {_why_not(arch, options)}"]
     lines = [
         f"{arch}: best block size {result['best_block_size']}, largest {largest}.",
-        f"At {result['block_size']} threads: {blocks} block{'s' * (blocks != 1)} an SM, "
+        f"At {result['block_size']} threads: {counted(blocks, 'block')} an SM, "
         f"{result['occupancy']:.0%} occupancy, limited by {', '.join(result['limited_by'])}.",
     ]
     if result["block_size"] > largest:  # like the driver's, the figure ignores the launch bound

@@ -32,7 +32,7 @@ class Handover(NamedTuple):
 def _signature() -> str:
     """It changes when another launcher steps in between. Scripts set torchrun's numbers too."""
     torchrun, *others = LAUNCHERS
-    names = " ".join([torchrun.identity, *(" ".join(other[1:]) for other in others)]).split()
+    names = torchrun.identity.split() + [name for other in others for name in other.variables()]
     return f"{zlib.crc32(os.fsencode(' '.join(os.environ.get(name, '') for name in names))):x}"
 
 

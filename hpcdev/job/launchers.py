@@ -24,6 +24,12 @@ class Launcher(NamedTuple):
     local_size: str
     identity: str = ""  # tells one launch from another
 
+    def number_variables(self) -> list[str]:
+        return f"{self.rank} {self.size} {self.local_rank} {self.local_size}".split()
+
+    def variables(self) -> list[str]:
+        return [*self.number_variables(), *self.identity.split()]
+
 
 def _prefixed(name: str, prefix: str, identity: str = "") -> Launcher:
     suffixes = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
@@ -170,12 +176,8 @@ def with_overrides(job: Job, settings: Settings) -> Job:
 
 def used_and_ignored(env: Environment, job: Job) -> tuple[list[str], list[str]]:
     """The variables that gave the numbers, and those that are another launcher's or stale."""
-
-    def variables(launcher: Launcher) -> list[str]:
-        return " ".join(launcher[1:5]).split()
-
-    used = variables(BY_NAME[job.launcher]) if job.launcher in BY_NAME else []
-    every = [name for launcher in LAUNCHERS for name in variables(launcher)]
+    used = BY_NAME[job.launcher].number_variables() if job.launcher in BY_NAME else []
+    every = [name for launcher in LAUNCHERS for name in launcher.number_variables()]
     every += ["SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"]
     present = [name for name in dict.fromkeys(every) if name in env]
     return [n for n in present if n in used], [n for n in present if n not in used]
@@ -212,7 +214,7 @@ def _older_than_the_step(launcher: Launcher, env: Environment) -> bool:
     task = env.get("SLURM_TASK_PID", "")
     if not (re.fullmatch("[0-9]{1,9}", task) and _in_step(env)):
         return False
-    names = [*" ".join(launcher[1:]).split(), "SLURM_TASK_PID", "SLURM_STEP_ID"]
+    names = [*launcher.variables(), "SLURM_TASK_PID", "SLURM_STEP_ID"]
     return processes.started_with(int(task), {name: env[name] for name in names if name in env})
 
 

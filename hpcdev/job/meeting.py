@@ -245,14 +245,15 @@ class Meeting(Team):
         try:
             if not os.access(directory.path, os.W_OK):
                 raise self._no_place(OSError(0, "it is not writable"), directory.path)
-            while time.monotonic() > deadline or not (line := self._try_to_connect(directory)):
-                if time.monotonic() > deadline:
-                    raise self._absent(self.members[:1], self._limit)
+            while time.monotonic() <= deadline:
+                if line := self._try_to_connect(directory):
+                    self._lines = [line]
+                    return
                 time.sleep(pause)
                 pause = min(pause * 1.1, 0.05)
         finally:
             directory.close()
-        self._lines = [line]
+        raise self._absent(self.members[:1], self._limit)
 
     def _try_to_connect(self, directory: locks.LockDir) -> _Line | None:
         connection = socket.socket(socket.AF_UNIX)

@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from hpcdev.ranges import counted
+
 COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 
 
@@ -54,7 +56,7 @@ class Gpu(NamedTuple):
 def listing(gpus: list[Gpu]) -> str:
     """The visible GPUs in a sentence, for messages."""
     names = ", ".join(f"{i}: {gpu.name or 'unknown'}" for i, gpu in enumerate(gpus))
-    return f"{len(gpus)} visible GPU{'s' * (len(gpus) != 1)} ({names})"
+    return f"{counted(len(gpus), 'visible GPU')} ({names})"
 
 
 def bus_id(text: str | None) -> str | None:

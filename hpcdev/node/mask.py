@@ -5,6 +5,7 @@ import re
 
 from hpcdev.errors import HpcdevError, NoDeviceError
 from hpcdev.node.gpu import Gpu
+from hpcdev.ranges import counted
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 ORDER_VARIABLE = "CUDA_DEVICE_ORDER"
@@ -79,6 +80,6 @@ def doubt(mask: str | None, visible: int) -> str | None:
     if mask is None or not (cut or len(written) > visible):
         return None
     return (
-        f"the driver reads {quoted(mask)} as {visible} GPU{'s' * (visible != 1)}: it knows no "
+        f"the driver reads {quoted(mask)} as {counted(visible, 'GPU')}: it knows no "
         "ranges, and stops at the first entry that names no GPU. Write a list such as 0,1,2,3."
     )

@@ -61,7 +61,8 @@ def _pynvml(pid: int) -> Any:
     try:
         import pynvml
     except ImportError as error:
-        raise NvmlError(12, f"cannot import pynvml ({error}); install nvidia-ml-py") from None
+        cause = f"cannot import pynvml ({error}); install nvidia-ml-py"
+        raise NvmlError(nvml_direct.LIBRARY_NOT_FOUND, cause) from None
     _through(pynvml, "Init")  # NVML counts its starts; this one only loads pynvml's functions
     return pynvml
 
@@ -70,7 +71,8 @@ def _through(pynvml: Any, function: str, *arguments: object) -> Any:
     try:
         return getattr(pynvml, f"nvml{function}")(*arguments)
     except AttributeError:
-        raise NvmlError(13, f"this nvidia-ml-py has no nvml{function}") from None
+        cause = f"this nvidia-ml-py has no nvml{function}"
+        raise NvmlError(nvml_direct.FUNCTION_NOT_FOUND, cause) from None
     except pynvml.NVMLError as error:
         raise NvmlError(error.value) from None
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hpcdev.node.topology import Core, Site
 from hpcdev.placement.flow import Network
+from hpcdev.ranges import counted
 
 _Place = tuple[int, int]  # a NUMA node and a socket
 
@@ -161,7 +162,7 @@ def _far(cores: list[Core], site: Site) -> str | None:
 
 def _oversubscribe(cores: Sequence[Core], sites: list[Site]) -> list[Share]:
     """One core each, loaded evenly; then fewest ranks off their socket, and off their NUMA node."""
-    note = f"{len(sites)} ranks share {len(cores)} core{'s' * (len(cores) > 1)}"
+    note = f"{len(sites)} ranks share {counted(len(cores), 'core')}"
     base, extra = divmod(len(sites), len(cores))
     places, homes = _by_place(cores), [Site(site.numa, site.socket) for site in sites]
     costs = (0, 1, len(sites) + 1)

@@ -170,7 +170,7 @@ def _adopt(request: Request, assigned: Assigned, ranks: list[int]) -> Plan:
         choices = {rank: _from(own, turn * each, each) for turn, rank in enumerate(ranks)}
         if len(ranks) > len(own):
             warnings.append(
-                f"{len(ranks)} ranks share the {len(own)} GPU{'s' * (len(own) > 1)} that the "
+                f"{len(ranks)} ranks share the {ranges.counted(len(own), 'GPU')} that the "
                 "outer `hpcdev run` chose. Put it inside the launcher (mpirun hpcdev run -- "
                 "PROGRAM), or give it --devices-per-rank."
             )

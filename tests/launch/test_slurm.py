@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rig.cluster import BIND, HPCDEV, PYTHON, ROOT, RUN, alive, until
-from rig.gpus import H100
+from rig.gpus import EXCLUSIVE_H100, H100
 
 pytestmark = [pytest.mark.slurm, pytest.mark.xdist_group("slurm")]
 
@@ -166,8 +166,8 @@ def test_the_shared_gpus_script(cluster, slurm):
 
 
 def test_the_task_farm(cluster, slurm):
-    cluster.node([H100 | {"mode": 3}] * 4)  # so that the driver refuses two tasks on one GPU
-    cluster.node([H100 | {"mode": 3}] * 4, number=2)
+    cluster.node([EXCLUSIVE_H100] * 4)  # so that the driver refuses two tasks on one GPU
+    cluster.node([EXCLUSIVE_H100] * 4, number=2)
     solve = cluster.write("solve", '#!/bin/sh\ntouch "$1.done"; exec program 0 700')
     solve.chmod(0o755)
     inputs = [f"case {number}.in" for number in range(9)]

@@ -95,8 +95,7 @@ def test_every_file_has_its_map():
 
 
 @pytest.mark.parametrize("name", MAPS)
-def test_each_file_gives_its_map(name, capsys, monkeypatch):
-    monkeypatch.setattr("socket.gethostname", lambda: "node1")
+def test_each_file_gives_its_map(name, capsys):
     options = ["--node", "perlmutter", "--ranks-per-node", "8", "--json"]
     assert cli.main(["plan", *options, "-c", str(CONFIGS / name)]) == 0
     out, err = capsys.readouterr()

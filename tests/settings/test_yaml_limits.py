@@ -1,4 +1,4 @@
-"""Files far beyond real ones. Most once took minutes, so the suite's time limit guards them."""
+"""Files far beyond real ones. Read naively, most take minutes: the time limit guards them."""
 
 import os
 
