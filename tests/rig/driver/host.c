@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -30,6 +31,26 @@ int getaddrinfo(const char *name, const char *service, const struct addrinfo *hi
 }
 
 struct hostent *gethostbyname(const char *name) { return REAL(gethostbyname)(loopback(name)); }
+
+/* MPICH names its shared memory after the job, and leaves it behind when killed. Each test Slurm
+ * counts jobs from 1, so in /dev/shm a job would meet an earlier run's, and fail in MPI_Init. */
+static const char *own_memory(const char *name, char *out) {
+    if (strncmp(name, "/mpich_", 7)) return NULL;
+    snprintf(out, 4096, "%s%s", getenv("SIM_DIR"), name);
+    return out;
+}
+
+int open64(const char *path, int flags, int mode); /* fcntl.h would clash with ours, below */
+
+int shm_open(const char *name, int flags, mode_t mode) {
+    const char *own = own_memory(name, (char[4096]){0});
+    return own ? open64(own, flags, mode) : REAL(shm_open)(name, flags, mode);
+}
+
+int shm_unlink(const char *name) {
+    const char *own = own_memory(name, (char[4096]){0});
+    return own ? unlink(own) : REAL(shm_unlink)(name);
+}
 
 /* MPI libraries bring hwloc, which must go on seeing the real machine. */
 static int python_calls(void *caller) {
