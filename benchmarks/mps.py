@@ -2,7 +2,7 @@
 
     python benchmarks/mps.py [ROUNDS]
 
-It needs a GPU, nvcc and mpirun. A time includes the server's start, but not its end.
+It needs a GPU, nvcc and mpirun. A time runs from before the server's start until mpirun returns.
 """
 
 import os

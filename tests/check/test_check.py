@@ -125,6 +125,20 @@ def test_overlapping_cores_and_the_setting_that_cures_them(cluster, check):
     assert check(4, "--cpu-binding=nearest", env={"SIM_CPUS": "0-1"}) == (0, {})
 
 
+def test_a_rank_on_another_numa_node_of_its_gpus_socket(cluster, check):
+    cluster.node([H100])
+    sysfs.install(cluster, [range(8)], gpu_numa=[1], numa_per_socket=2)
+    assert check(1, env={"SIM_CPUS": "0-1"}) == (0, {"other-numa-node": [0]})
+    assert check(1, env={"SIM_CPUS": "4-5"}) == (0, {})
+
+
+def test_ranks_that_are_not_pinned_apart_get_a_note(cluster, mpich):
+    sysfs.install(cluster, [range(8)], gpu_numa=[0] * 4)
+    command, note = [*mpich.command(4), *CHECK], "NOTE ranks 0-3 on node1: not pinned apart"
+    assert note in cluster.run(*command).out
+    assert "NOTE" not in cluster.run(*command, "--cpu-binding=nearest").out
+
+
 def test_gpu_mpi_asks_the_library_first(cluster, launcher):
     result = cluster.attempt(*launcher.command(2), *CHECK, "--gpu-mpi")
     assert result.status == 1 and "is not CUDA-aware" in result.out

@@ -63,6 +63,13 @@ def test_it_shows_numa_node_and_nic_and_names_a_far_rank(cluster):
     assert not doctor(cluster, "--cpu-binding=nearest", env=hydra(1, 4))["warnings"]
 
 
+def test_it_names_overlapping_cores_and_the_cure(cluster):
+    sysfs.install(cluster, [range(8)], gpu_numa=[0] * 4)
+    cpus = doctor(cluster, env=hydra(1, 4))["choice"]["CPUs"]
+    assert cpus.startswith("0-7, which overlap") and "cpuBinding: nearest" in cpus
+    assert doctor(cluster, "--cpu-binding=nearest", env=hydra(1, 4))["choice"]["CPUs"] == "2-3"
+
+
 @pytest.mark.parametrize(
     ("options", "env", "words"),
     [

@@ -93,6 +93,12 @@ def test_lost_log_files_do_not_lose_the_job(cluster, launcher):
     assert "Is a directory" in result.err and "No space left" in result.err
 
 
+@pytest.mark.parametrize("how", [[*BIND, "reserve=true"], [*RUN, "--reserve", "program"]])
+def test_a_closed_standard_error_does_not_lose_the_job(cluster, launcher, how):
+    result = cluster.run(*launcher.command(2), "sh", "-c", 'exec "$@" 2>&-', "sh", *how)
+    assert result.gpus == [0, 1] and "hpcdev" not in result.err
+
+
 def test_a_launcher_of_another_mpi(cluster):
     result = cluster.attempt(*Mpich().command(4), PYTHON, "-c", LATE_BIND, env=OpenMpi().env)
     assert result.status and "started 4 ranks, but COMM_WORLD has 1" in result.err

@@ -116,6 +116,13 @@ def test_lost_logs_do_not_lose_the_step(cluster, slurm):
     assert result.gpus == [0, 1, 0, 1] and result.err.count("Check logDir") == 3
 
 
+def test_a_full_disk_does_not_lose_the_step(cluster, slurm):
+    (cluster.path / "logs").mkdir()
+    (cluster.path / "logs/rank-2.log").symlink_to("/dev/full")
+    result = cluster.run(*TWO_BY_TWO, "--gres=gpu:4", *RUN, "--log-dir=logs", "program")
+    assert result.gpus == [0, 1, 0, 1] and result.err.count("No space left") == 1
+
+
 def test_a_waiting_step_ends_on_sigterm(cluster, slurm):
     cluster.start(*RUN, "--reserve", "--devices-per-rank=4", "program", 0, -1).report()
     step = cluster.start(
