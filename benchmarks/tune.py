@@ -1,7 +1,8 @@
 """Hold `hpcdev tune` against a full sweep, and time the queue with the file that it writes.
 
-    python benchmarks/tune.py [PROGRAM ...]      of: water-6.2 water-10 small healthy queue mpi
+    python benchmarks/tune.py [PROGRAM ...]
 
+The programs are water-6.2, water-10, small, healthy, healthy-together, queue and mpi.
 It needs an NVIDIA GPU with MPS, and OpenMM, PyTorch or an MPI with CuPy. Each program takes one to
 three minutes. The sweep measures every layout that the search has left out, up to 16 runs.
 """
@@ -20,12 +21,17 @@ from hpcdev.tune.search import Layout
 
 ROOT = Path(__file__).resolve().parents[1]
 HPCDEV = [sys.executable, "-m", "hpcdev"]
-WATER, TRAIN = ([sys.executable, f"{ROOT}/tests/gpu/programs/{n}.py"] for n in ("water", "train"))
+WATER, TRAIN, TOGETHER = (
+    [sys.executable, f"{ROOT}/tests/gpu/programs/{name}.py"]
+    for name in ("water", "train", "together")
+)
 PROGRAMS = {
     "water-6.2": ([*WATER, "6.2", "3"], r"(\S+) ns/day"),
     "water-10": ([*WATER, "10", "3"], r"(\S+) ns/day"),
     "small": ([*TRAIN, "small", "3"], r"(\S+) steps/s"),
     "healthy": ([*TRAIN, "healthy", "3"], r"(\S+) steps/s"),
+    # Its copies overlap fully, as those of a long run nearly do.
+    "healthy-together": ([*TOGETHER, TRAIN[1], "healthy", "3"], r"(\S+) steps/s"),
 }
 COUNTS = (2, 4, 8, 16)
 SWEEP = [Layout(n, mps) for mps in (False, True) for n in COUNTS]

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 
+import together
 import torch
 
 kind, seconds = sys.argv[1], float(sys.argv[2])
@@ -24,7 +25,7 @@ def step():
 
 step()
 torch.cuda.synchronize()
-time.sleep(max(0, float(os.environ.get("START_AT", 0)) - time.time()))
+together.wait()
 start, steps = time.time(), 0
 
 

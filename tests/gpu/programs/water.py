@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import openmm as mm
+import together
 from openmm import app
 from openmm import unit as u
 
@@ -36,9 +37,7 @@ context = mm.Context(
 context.setPositions(positions)
 integrator.step(200)
 context.getState(getEnergy=True)
-time.sleep(
-    max(0, float(os.environ.get("START_AT", 0)) - time.time())
-)  # so that copies overlap fully
+together.wait()
 start, steps = time.time(), 0
 most_steps = int(sys.argv[3]) if sys.argv[3:] else float("inf")
 while time.time() - start < seconds and steps < most_steps:
