@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import threading
 
 import pytest
 
@@ -202,6 +203,15 @@ def test_a_time_limit_that_fluxs_log_does_not_have_yet(replay, expiry, reason):
     resources = RUN_R.replace('"expiration": 0.0', f'"expiration": {expiry}')
     answers = {"job eventlog --format=json ƒZ8ZSET": STARTED, "job info ƒZ8ZSET R": resources}
     assert schedulers.named("flux").end_reason(IN_BATCH | replay("flux", answers)) == reason
+
+
+def test_a_cancel_that_reaches_fluxs_log_after_the_tasks_have_died(cluster):
+    log = cluster.write("log", STARTED)
+    cluster.write("flux", f"#!/bin/sh\nexec /bin/cat {log}").chmod(0o755)
+    commit = threading.Timer(0.02, log.write_text, [CANCELLED])
+    commit.start()
+    env = {"FLUX_JOB_ID": "ƒZ8ZSET", "PATH": str(cluster.path)}
+    assert schedulers.named("flux").end_reason(env) == "it was cancelled"
 
 
 def test_a_flux_that_is_missing_or_stuck_gives_no_reason(cluster):

@@ -15,6 +15,7 @@ from hpcdev.job.schedulers import asking
 from hpcdev.job.schedulers.base import Grant, Ids, Scheduler, Signs
 
 _TIME_LIMIT = 2  # seconds for each question
+_LOG_DELAY = 0.1  # seconds. Flux 0.88 signals tasks at once, but commits its logs 10 ms later
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)  # JSON of another shape
 _BASE_58 = "123456789ABCDEFGHJKLMNPQRSTUVWXYZabcdefghijkmnopqrstuvwxyz"
 _ID = (  # RFC 19: dotted hex, hex, decimal, or F58
@@ -90,6 +91,7 @@ class Flux(Scheduler):
         At a time limit, too, tasks may die before the log has it, so the expiry is looked at last.
         """
         jobs, now = _jobs_to_ask_about(env), time.time()
+        time.sleep(_LOG_DELAY)
         for flux, job in jobs:
             log = asking.answer([*flux, "job", "eventlog", "--format=json", job], env, _TIME_LIMIT)
             for line in log.splitlines():
