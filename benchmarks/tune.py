@@ -3,8 +3,8 @@
     python benchmarks/tune.py [PROGRAM ...]
 
 The programs are water-6.2, water-10, small, healthy, healthy-together, queue and mpi.
-It needs an NVIDIA GPU with MPS, and OpenMM, PyTorch or an MPI with CuPy. Each program takes one to
-three minutes. The sweep measures every layout that the search has left out, up to 16 runs.
+It needs an NVIDIA GPU with MPS, and OpenMM, PyTorch or an MPI with CuPy. Each program takes a few
+minutes. The sweep measures every layout that the search has left out, up to 16 runs.
 """
 
 import json
