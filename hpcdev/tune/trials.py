@@ -17,7 +17,7 @@ from hpcdev import report
 from hpcdev.errors import SettingsError
 from hpcdev.job import handover
 from hpcdev.report import JobReport, account
-from hpcdev.tune import cleanup, copies, files
+from hpcdev.tune import cleanup, copies, files, overlap
 from hpcdev.tune.bench import Bench
 from hpcdev.tune.search import Layout, Trial
 from hpcdev.watch.record import MIB
@@ -34,6 +34,7 @@ class Task(NamedTuple):
     command: list[str]
     metric: re.Pattern[str] | None  # None measures runs per second
     lower_is_better: bool
+    lone_seconds: float = 0  # that one run works on the GPU, once a trial has shown it
 
     @property
     def is_one_job(self) -> bool:
@@ -55,6 +56,8 @@ class Result(NamedTuple):
     host_memory: int | None = None
     joules: float | None = None
     start_up_share: float = 0  # in percent
+    work_seconds: float = 0  # without start-up and pauses
+    overlap: float = 1  # see `overlap.Total`
     remarks: tuple[str, ...] = ()
 
 
@@ -101,15 +104,15 @@ def run(
         if process.returncode:
             raise _Failed(f"it did not start (status {process.returncode})", log)
         times = _times(directory, paths)
-        throughput = _throughput(task, paths, times)
+        speeds = _speeds(task, paths)
         job = _watched(task, bench, layout, directory, paths[0])
     except _Failed as failed:
         cause, path = failed.args
         lines = files.tail(path, _LAST_BYTES).splitlines()[-_LINES_SHOWN:]
         return Result(Trial(layout, None, seconds), directory, cause, "\n".join(lines), is_late)
-    result = Result(
-        Trial(layout, throughput, seconds), directory, run_seconds=statistics.mean(times)
-    )
+    total = _total(task, speeds, paths, job) if speeds else overlap.Total(len(times) / max(times))
+    trial = Trial(layout, total.speed, seconds)
+    result = Result(trial, directory, run_seconds=statistics.mean(times), overlap=total.overlap)
     return _with_readings(result, job, bench) if job else result
 
 
@@ -141,9 +144,10 @@ def _times(directory: Path, paths: list[Path]) -> list[float]:
     return [seconds for _, seconds in endings]
 
 
-def _throughput(task: Task, paths: list[Path], times: list[float]) -> float:
+def _speeds(task: Task, paths: list[Path]) -> list[float]:
+    """What each run reports, or nothing if there is no metric."""
     if task.metric is None:
-        return len(times) / max(times)
+        return []
     speeds = []
     for path in paths:
         matches = task.metric.finditer(files.tail(path, _LAST_BYTES))
@@ -158,16 +162,17 @@ def _throughput(task: Task, paths: list[Path], times: list[float]) -> float:
             cause = f"--metric gives {found[-1]!r}, which is no number above 0. Put ( ) around one"
             raise _Failed(cause, path)
         speeds.append(1 / value if task.lower_is_better else value)
-    return summed(speeds)
+    return speeds
 
 
-def summed(speeds: list[float]) -> float:
-    """The speed of all runs together, but no more than if each had the median's.
-
-    A run that starts early or late has the GPU to itself for a while. On an H100, one of 16 that
-    took turns was ten times as fast as the rest, which made a loss of 30% look like a gain.
-    """
-    return min(sum(speeds), len(speeds) * statistics.median(speeds))
+def _total(
+    task: Task, speeds: list[float], paths: list[Path], found: JobReport | None
+) -> overlap.Total:
+    # A run's last output marks the end of its work better than its exit, which on an H200 came
+    # up to 3 s later, since the driver tears down one context at a time.
+    ends = [path.stat().st_mtime for path in paths]
+    busy = max((gpu.phases.work for gpu in found.job.gpus), default=0) if found else 0
+    return overlap.total(speeds, ends, busy, task.lone_seconds)
 
 
 def _watched(
@@ -211,5 +216,6 @@ def _with_readings(result: Result, found: JobReport, bench: Bench) -> Result:
         host_memory=round(MIB * sum(rank.peak_mib or 0 for rank in job.ranks)),
         joules=job.joules,
         start_up_share=account.share(found.account, found.account["start_up"]),
+        work_seconds=max((gpu.phases.working for gpu in job.gpus), default=0),
         remarks=tuple(remarks),
     )

@@ -16,6 +16,7 @@ from hpcdev.tune.trials import Result, Task
 
 _USABLE_MEMORY = 0.95
 _MUCH_START_UP = 50  # percent of a trial
+_LITTLE_OVERLAP = 0.8
 
 
 class Tuning:
@@ -79,6 +80,12 @@ class Tuning:
                 f"start-up took {share:.0f}% of a lone run, so the result says little about longer "
                 "runs. Tune with a longer one"
             )
+        least = min(self.results, key=lambda result: result.overlap)
+        if least.overlap < _LITTLE_OVERLAP:
+            notes.append(
+                f"{self.describe(least.trial.layout)}: only {least.overlap:.0%} of them worked at "
+                "the same time, so its figure is that of fewer. Tune with longer runs of one length"
+            )
         return list(dict.fromkeys(notes))
 
     def _first_limits(self, most: int) -> Limits:
@@ -126,6 +133,8 @@ class Tuning:
             files.refuse(changed & self._changed if is_numbered else changed)
             self._changed = changed
         self.results.append(result)
+        if layout == self.baseline:  # the latest, as the first may have had caches to fill
+            self.task = self.task._replace(lone_seconds=result.work_seconds)
         if number == 1:
             self._keep_within_memory(result)
 

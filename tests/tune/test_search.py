@@ -5,7 +5,6 @@ import random
 import pytest
 
 from hpcdev.tune.search import Layout, Limits, Trial, choose, next_layout
-from hpcdev.tune.trials import summed
 
 
 def through(*points):
@@ -110,11 +109,3 @@ def test_it_keeps_to_the_time(limit):
 
     trials = searched(WATER, Limits(16, seconds_left=limit), seconds=seconds)
     assert sum(trial.seconds for trial in trials) <= limit
-
-
-def test_a_run_that_had_the_gpu_to_itself_does_not_turn_a_loss_into_a_gain():
-    """OpenMM on an H100 without MPS: 1,054 ns/day alone, and 0.69 of that if all overlap."""
-    speeds = [44.6, 51.3, 51.1, 45.4, 511.7, 51.3, 44.8, 51.2]
-    speeds += [51.6, 47.9, 44.0, 45.8, 50.1, 47.4, 51.0, 44.5]
-    assert summed(speeds) / 1054 == pytest.approx(0.69, abs=0.06)
-    assert summed([1, 8, 9]) == 18
