@@ -1,7 +1,5 @@
 """What a tuning found: a table, a parameter file, and the commands that use that file."""
 
-import statistics
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,9 @@ def layouts(tuning: Tuning) -> list[dict[str, Any]]:
     for layout in sorted({trial.layout for trial in tuning.trials}):
         own = [result for result in tuning.results if result.trial.layout == layout]
         score = scores.get(layout)
-        worked = own if score else []
+        # The first trial may have had caches to fill: it took OpenMM 16 s, and the second 5 s.
+        last = own[-1]
+        watts = last.joules and last.joules / last.trial.seconds
         rows[layout] = {
             "layout": tuning.describe(layout),
             "per_device": layout.per_gpu,
@@ -33,23 +33,16 @@ def layouts(tuning: Tuning) -> list[dict[str, Any]]:
             "throughput": score and score.throughput,
             "ratio": score and score.throughput / scores[tuning.baseline].throughput,
             "spread": score.spread if score and score.trials > 1 else None,
-            "run_seconds": _median(result.run_seconds for result in worked),
-            "memory": _median(result.gpu_memory for result in worked),
-            # Mean power over throughput, which is the energy for a unit of work.
-            "energy_ratio": _median(
-                r.joules and r.joules / r.trial.seconds / (r.trial.throughput or 1) for r in worked
-            ),
+            "run_seconds": score and last.run_seconds,
+            "memory": score and last.gpu_memory,
+            # Power over throughput is the energy for a unit of work.
+            "energy_ratio": score and watts and watts / score.throughput,
         }
     unit = rows[tuning.baseline]["energy_ratio"]
     return [
         row | {"energy_ratio": row["energy_ratio"] / unit if unit and row["energy_ratio"] else None}
         for row in rows.values()
     ]
-
-
-def _median(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return statistics.median(known) if known else None
 
 
 def table(rows: list[dict[str, Any]], block: str) -> list[str]:

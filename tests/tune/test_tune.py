@@ -101,6 +101,25 @@ def test_one_run_is_a_good_answer_and_no_file_is_overwritten(cluster, work, tune
 
 
 @pytest.mark.slow
+def test_runs_that_work_one_after_the_other_are_no_gain(cluster, tune):
+    cluster.node([H100])
+    cluster.set_live(0, utilization=100)
+    late = (
+        "case {run},$HPCDEV_WATCH_DIR in 1,*-2-runs*) sleep 5;; esac; program 0 800; echo speed 1"
+    )
+    found = json.loads(tune("--max-per-device=2", "--json", "--", "sh", "-c", late).finish(90).out)
+    assert found["best"]["layout"] == "1 run"
+    assert "only 50% of them worked at the same time" in " ".join(found["notes"])
+
+
+@pytest.mark.slow
+def test_a_first_run_that_fills_caches_does_not_set_the_time_of_a_run(tune):
+    cold = "[ {run} = 0 ] && sleep 3; echo speed 1"
+    found = json.loads(tune("--max-per-device=1", "--json", "--", "sh", "-c", cold).finish().out)
+    assert found["best"]["trials"] == 2 and found["best"]["run_seconds"] < 1.5
+
+
+@pytest.mark.slow
 def test_a_job_is_tuned_by_its_ranks_on_all_gpus(cluster, work, tune, mpich):
     cluster.node([H100] * 2)
     job = [
