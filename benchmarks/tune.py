@@ -2,9 +2,9 @@
 
     python benchmarks/tune.py [PROGRAM ...]
 
-The programs are water-6.2, water-10, small, healthy, healthy-together, queue and mpi.
+The programs are water-6.2, water-10, small, healthy, queue and mpi.
 It needs an NVIDIA GPU with MPS, and OpenMM, PyTorch or an MPI with CuPy. Each program takes a few
-minutes. The sweep measures every layout that the search has left out, up to 16 runs.
+minutes. The sweep measures every layout of up to 16 runs anew, without tune's rule for overlap.
 """
 
 import json
@@ -22,19 +22,16 @@ from hpcdev.tune.search import Layout
 ROOT = Path(__file__).resolve().parents[1]
 HPCDEV = [sys.executable, "-m", "hpcdev"]
 WATER, TRAIN, TOGETHER = (
-    [sys.executable, f"{ROOT}/tests/gpu/programs/{name}.py"]
-    for name in ("water", "train", "together")
+    f"{ROOT}/tests/gpu/programs/{name}.py" for name in ("water", "train", "together")
 )
 PROGRAMS = {
-    "water-6.2": ([*WATER, "6.2", "3"], r"(\S+) ns/day"),
-    "water-10": ([*WATER, "10", "3"], r"(\S+) ns/day"),
-    "small": ([*TRAIN, "small", "3"], r"(\S+) steps/s"),
-    "healthy": ([*TRAIN, "healthy", "3"], r"(\S+) steps/s"),
-    # Its copies overlap fully, as those of a long run nearly do.
-    "healthy-together": ([*TOGETHER, TRAIN[1], "healthy", "3"], r"(\S+) steps/s"),
+    "water-6.2": ([WATER, "6.2", "3"], r"(\S+) ns/day"),
+    "water-10": ([WATER, "10", "3"], r"(\S+) ns/day"),
+    "small": ([TRAIN, "small", "3"], r"(\S+) steps/s"),
+    "healthy": ([TRAIN, "healthy", "3"], r"(\S+) steps/s"),
 }
 COUNTS = (2, 4, 8, 16)
-SWEEP = [Layout(n, mps) for mps in (False, True) for n in COUNTS]
+SWEEP = [Layout(), *(Layout(n, mps) for mps in (False, True) for n in COUNTS)]
 SWEEP += [Layout(n, True, True) for n in COUNTS[1:]]
 
 
@@ -59,24 +56,31 @@ def tune(name, *arguments):
 
 
 def against_sweep(name):
-    command, metric = PROGRAMS[name]
-    found = tune(name, "--metric", metric, "--max-per-device=16", "--", *command)
-    rows = found["layouts"]
-    known = {
-        Layout(r["per_device"], r["mps"], bool(r["sm_percent"])): r["ratio"] or 0 for r in rows
-    }
-    task = trials.Task(command, re.compile(metric), False)
+    arguments, metric = PROGRAMS[name]
+    found = tune(name, "--metric", metric, "--max-per-device=16", "--", sys.executable, *arguments)
+    best = found["best"]
+    chosen = Layout(best["per_device"], best["mps"], bool(best["sm_percent"]))
+    speeds = sweep(name, dict.fromkeys([*SWEEP, chosen]), found["layouts"][0]["memory"])
+    gain, share = speeds[chosen] / speeds[Layout()], speeds[chosen] / max(speeds.values())
+    print(f"  tune gives its choice {best['ratio']:.2f}, and the sweep {gain:.2f}")
+    print(f"  that is {share:.1%} of the sweep's best: {'met' if share >= 0.95 else 'MISSED'}")
+
+
+def sweep(name, layouts, memory):
+    """The copies begin their work together, so the plain sum of their speeds is right."""
+    arguments, metric = PROGRAMS[name]
+    task = trials.Task([sys.executable, TOGETHER, *arguments], None, False)
+    speeds = {}
     with bench.reserved(all_gpus=False) as reserved:
-        most = 0.95 * reserved.gpus[0].memory // rows[0]["memory"]
-        for number, layout in enumerate(SWEEP):
-            if layout not in known and layout.per_gpu <= most:
-                result = trials.run(task, reserved, layout, Path(f"{name}.sweep/{number}"), 0, 60)
-                known[layout] = (result.trial.throughput or 0) / rows[0]["throughput"]
-                print(f"  sweep: {layout} {known[layout]:.2f} {result.failure or ''}")
-    share = found["best"]["ratio"] / max(known.values())
-    print(
-        f"  the choice has {share:.1%} of the sweep's best: {'met' if share >= 0.95 else 'MISSED'}"
-    )
+        for number, layout in enumerate(layouts):
+            if layout.per_gpu * memory > 0.95 * reserved.gpus[0].memory:
+                continue
+            result = trials.run(task, reserved, layout, Path(f"{name}.sweep/{number}"), 0, 60)
+            outputs = [] if result.failure else result.directory.glob("run-*.out")
+            speeds[layout] = sum(float(re.search(metric, out.read_text())[1]) for out in outputs)
+            ratio = speeds[layout] / speeds[Layout()]
+            print(f"  sweep: {layout} {ratio:.2f} {result.failure or ''}")
+    return speeds
 
 
 def queue(runs=48):
@@ -90,7 +94,8 @@ def queue(runs=48):
             *settings,
             "--log-level=warning",
             "--",
-            *WATER,
+            sys.executable,
+            WATER,
             "6.2",
             "600",
             "8000",
