@@ -1,7 +1,7 @@
 """Add up the speeds that runs report, allowing for runs that did not work at the same time.
 
 Runs that are launched together begin their work at different moments, and each is faster while
-others are absent. On an H200, 16 short runs that lose 6% by sharing reported a gain of 71%.
+others are absent. On an H200, four short runs that lose 8% by sharing reported a gain of 13%.
 """
 
 import statistics
@@ -19,10 +19,10 @@ class Total(NamedTuple):
 def total(
     speeds: Sequence[float], ends: Sequence[float], busy_seconds: float, lone_seconds: float
 ) -> Total:
-    """Each run's speed times the runs at work meanwhile: the median of that, and at most the sum.
+    """Each run's speed times the number at work meanwhile: the median of that, at most the sum.
 
     `ends` is when each run reported its speed. `busy_seconds` is how long kernels ran in all, and
-    `lone_seconds` how long a run works alone. Both are 0 on a GPU that does not tell.
+    `lone_seconds` how long a lone run works, with its pauses. Both are 0 if the GPU does not tell.
     """
     counts = [float(len(ends))] * len(ends)
     if lone_seconds:

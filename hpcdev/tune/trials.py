@@ -56,7 +56,7 @@ class Result(NamedTuple):
     host_memory: int | None = None
     joules: float | None = None
     start_up_share: float = 0  # in percent
-    work_seconds: float = 0  # without start-up and pauses
+    work_seconds: float = 0  # from the GPU's first work to the last output; 0 if unknown
     overlap: float = 1  # see `overlap.Total`
     remarks: tuple[str, ...] = ()
 
@@ -110,9 +110,21 @@ def run(
         cause, path = failed.args
         lines = files.tail(path, _LAST_BYTES).splitlines()[-_LINES_SHOWN:]
         return Result(Trial(layout, None, seconds), directory, cause, "\n".join(lines), is_late)
-    total = _total(task, speeds, paths, job) if speeds else overlap.Total(len(times) / max(times))
-    trial = Trial(layout, total.speed, seconds)
-    result = Result(trial, directory, run_seconds=statistics.mean(times), overlap=total.overlap)
+    # A run's last output marks the end of its work better than its exit, which on an H200 came
+    # up to 3 s later, since the driver tears down one context at a time.
+    ends = [path.stat().st_mtime for path in paths] if speeds else []
+    busy_seconds, work_seconds = _gpu_seconds(job, ends)
+    if speeds:
+        total = overlap.total(speeds, ends, busy_seconds, task.lone_seconds)
+    else:
+        total = overlap.Total(len(times) / max(times))
+    result = Result(
+        Trial(layout, total.speed, seconds),
+        directory,
+        run_seconds=statistics.mean(times),
+        work_seconds=work_seconds,
+        overlap=total.overlap,
+    )
     return _with_readings(result, job, bench) if job else result
 
 
@@ -165,14 +177,13 @@ def _speeds(task: Task, paths: list[Path]) -> list[float]:
     return speeds
 
 
-def _total(
-    task: Task, speeds: list[float], paths: list[Path], found: JobReport | None
-) -> overlap.Total:
-    # A run's last output marks the end of its work better than its exit, which on an H200 came
-    # up to 3 s later, since the driver tears down one context at a time.
-    ends = [path.stat().st_mtime for path in paths]
-    busy = max((gpu.phases.work for gpu in found.job.gpus), default=0) if found else 0
-    return overlap.total(speeds, ends, busy, task.lone_seconds)
+def _gpu_seconds(found: JobReport | None, ends: list[float]) -> tuple[float, float]:
+    """How long kernels ran, and the time from the first kernel to the last end; 0 if unknown."""
+    used = [gpu.phases for gpu in found.job.gpus if gpu.phases.work] if found else []
+    if not (found and used and ends):
+        return 0, 0
+    first_work = found.job.start + min(phases.start_up.seconds for phases in used)
+    return max(phases.work for phases in used), max(max(ends) - first_work, 0)
 
 
 def _watched(
@@ -216,6 +227,5 @@ def _with_readings(result: Result, found: JobReport, bench: Bench) -> Result:
         host_memory=round(MIB * sum(rank.peak_mib or 0 for rank in job.ranks)),
         joules=job.joules,
         start_up_share=account.share(found.account, found.account["start_up"]),
-        work_seconds=max((gpu.phases.working for gpu in job.gpus), default=0),
         remarks=tuple(remarks),
     )

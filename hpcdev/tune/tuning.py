@@ -80,11 +80,12 @@ class Tuning:
                 f"start-up took {share:.0f}% of a lone run, so the result says little about longer "
                 "runs. Tune with a longer one"
             )
-        least = min(self.results, key=lambda result: result.overlap)
-        if least.overlap < _LITTLE_OVERLAP:
+        apart = sorted({r.trial.layout for r in self.results if r.overlap < _LITTLE_OVERLAP})
+        if apart:
             notes.append(
-                f"{self.describe(least.trial.layout)}: only {least.overlap:.0%} of them worked at "
-                "the same time, so its figure is that of fewer. Tune with longer runs of one length"
+                f"under {_LITTLE_OVERLAP:.0%} of the runs worked at the same time, which may "
+                f"understate the throughput of: {'; '.join(map(self.describe, apart))}. Tune with "
+                "longer runs of one length"
             )
         return list(dict.fromkeys(notes))
 
@@ -133,8 +134,9 @@ class Tuning:
             files.refuse(changed & self._changed if is_numbered else changed)
             self._changed = changed
         self.results.append(result)
-        if layout == self.baseline:  # the latest, as the first may have had caches to fill
-            self.task = self.task._replace(lone_seconds=result.work_seconds)
+        if layout == self.baseline:  # the shortest, as a start-up may have kernels of its own
+            lone = min(r.work_seconds for r in self.results if r.trial.layout == layout)
+            self.task = self.task._replace(lone_seconds=lone)
         if number == 1:
             self._keep_within_memory(result)
 

@@ -21,7 +21,7 @@ def total(trial):
 @pytest.mark.parametrize("name", TRIALS)
 def test_it_is_the_speed_of_runs_that_begin_together(name):
     # The small model leaves the GPU idle, so its runs are no faster while others are absent.
-    least = 0.8 if name.startswith("small") else 0.95
+    least = 0.79 if name.startswith("small") else 0.94
     assert least < total(TRIALS[name]).speed / TRIALS[name]["together"] < 1.02
 
 

@@ -101,22 +101,30 @@ def test_one_run_is_a_good_answer_and_no_file_is_overwritten(cluster, work, tune
 
 
 @pytest.mark.slow
-def test_runs_that_work_one_after_the_other_are_no_gain(cluster, tune):
+@pytest.mark.parametrize(
+    ("script", "overlaps"),
+    [
+        ("second sleep 5; sleep 1; echo speed 1", False),
+        ("sleep 1; echo speed 1; second sleep 5", True),
+        ("second sleep 1; sleep 1; shared sleep 6; echo speed 1", True),
+        ("second sleep 1; use 40; sleep 0.8; use 0; sleep 6; echo speed 1", True),
+    ],
+    ids=["one after the other", "slow to exit", "longer when shared", "mostly on the CPU"],
+)
+def test_speeds_add_up_only_if_the_runs_work_at_the_same_time(cluster, tune, script, overlaps):
     cluster.node([H100])
-    cluster.set_live(0, utilization=100)
-    late = (
-        "case {run},$HPCDEV_WATCH_DIR in 1,*-2-runs*) sleep 5;; esac; program 0 800; echo speed 1"
-    )
-    found = json.loads(tune("--max-per-device=2", "--json", "--", "sh", "-c", late).finish(90).out)
-    assert found["best"]["layout"] == "1 run"
-    assert "only 50% of them worked at the same time" in " ".join(found["notes"])
-
-
-@pytest.mark.slow
-def test_a_first_run_that_fills_caches_does_not_set_the_time_of_a_run(tune):
-    cold = "[ {run} = 0 ] && sleep 3; echo speed 1"
-    found = json.loads(tune("--max-per-device=1", "--json", "--", "sh", "-c", cold).finish().out)
-    assert found["best"]["trials"] == 2 and found["best"]["run_seconds"] < 1.5
+    cluster.set_live(0, utilization=0 if "use" in script else 100)
+    (live,) = cluster.path.glob("node1/*.live")
+    functions = f"""
+        shared() {{ case $HPCDEV_WATCH_DIR in *-2-runs*) "$@";; esac; }}
+        second() {{ [ {{run}} = 0 ] || shared "$@"; }}
+        use() {{ printf '\\tutilization=%s' $1 >{live}.$$; mv {live}.$$ {live}; }}
+    """
+    # With MPS refused, the search has one layout to compare.
+    options = ["--max-per-device=2", "--json", "--", "sh", "-c", functions + script]
+    found = json.loads(tune(*options, env={"SIM_MPS": "fail"}).finish(120).out)
+    assert found["best"]["ratio"] > 1.5 if overlaps else found["best"]["layout"] == "1 run"
+    assert overlaps or "understate the throughput of: 2 runs." in " ".join(found["notes"])
 
 
 @pytest.mark.slow
