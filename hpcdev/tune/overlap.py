@@ -13,7 +13,7 @@ _MOMENTS = 100  # of a run's work, at which the other runs are counted
 
 class Total(NamedTuple):
     speed: float
-    overlap: float = 1  # the part of the runs that worked at the same time
+    overlap: float  # the part of the runs that worked at the same time
 
 
 def total(

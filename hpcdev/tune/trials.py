@@ -34,7 +34,6 @@ class Task(NamedTuple):
     command: list[str]
     metric: re.Pattern[str] | None  # None measures runs per second
     lower_is_better: bool
-    lone_seconds: float = 0  # that one run works on the GPU, once a trial has shown it
 
     @property
     def is_one_job(self) -> bool:
@@ -66,9 +65,18 @@ class _Failed(Exception):
 
 
 def run(
-    task: Task, bench: Bench, layout: Layout, directory: Path, first: int, limit: float
+    task: Task,
+    bench: Bench,
+    layout: Layout,
+    directory: Path,
+    first: int,
+    limit: float,
+    lone_seconds: float = 0,
 ) -> Result:
-    """`first` is the first copy's number. After `limit` seconds the trial is ended, as failed."""
+    """`first` is the first copy's number. After `limit` seconds the trial is ended, as failed.
+
+    `lone_seconds` is the `work_seconds` of one run alone, once a trial has shown it.
+    """
     directory.mkdir(parents=True)
     numbers = range(first, first + (1 if task.is_one_job else layout.per_gpu))
     if task.is_one_job:
@@ -110,21 +118,10 @@ def run(
         cause, path = failed.args
         lines = files.tail(path, _LAST_BYTES).splitlines()[-_LINES_SHOWN:]
         return Result(Trial(layout, None, seconds), directory, cause, "\n".join(lines), is_late)
-    # A run's last output marks the end of its work better than its exit, which on an H200 came
-    # up to 3 s later, since the driver tears down one context at a time.
-    ends = [path.stat().st_mtime for path in paths] if speeds else []
-    busy_seconds, work_seconds = _gpu_seconds(job, ends)
+    trial = Trial(layout, len(times) / max(times), seconds)
+    result = Result(trial, directory, run_seconds=statistics.mean(times))
     if speeds:
-        total = overlap.total(speeds, ends, busy_seconds, task.lone_seconds)
-    else:
-        total = overlap.Total(len(times) / max(times))
-    result = Result(
-        Trial(layout, total.speed, seconds),
-        directory,
-        run_seconds=statistics.mean(times),
-        work_seconds=work_seconds,
-        overlap=total.overlap,
-    )
+        result = _with_speeds(result, speeds, paths, job, lone_seconds)
     return _with_readings(result, job, bench) if job else result
 
 
@@ -177,13 +174,25 @@ def _speeds(task: Task, paths: list[Path]) -> list[float]:
     return speeds
 
 
-def _gpu_seconds(found: JobReport | None, ends: list[float]) -> tuple[float, float]:
-    """How long kernels ran, and the time from the first kernel to the last end; 0 if unknown."""
-    used = [gpu.phases for gpu in found.job.gpus if gpu.phases.work] if found else []
-    if not (found and used and ends):
-        return 0, 0
-    first_work = found.job.start + min(phases.start_up.seconds for phases in used)
-    return max(phases.work for phases in used), max(max(ends) - first_work, 0)
+def _with_speeds(
+    result: Result,
+    speeds: list[float],
+    paths: list[Path],
+    found: JobReport | None,
+    lone_seconds: float,
+) -> Result:
+    """The result with the runs' reported speeds as its throughput, in place of runs a second."""
+    # A run's last output marks the end of its work better than its exit, which on an H200 came
+    # up to 3 s later, since the driver tears down one context at a time.
+    ends = [path.stat().st_mtime for path in paths]
+    busy_seconds = work_seconds = 0.0
+    if found and (used := [gpu.phases for gpu in found.job.gpus if gpu.phases.work]):
+        first_work = found.job.start + min(phases.start_up.seconds for phases in used)
+        busy_seconds = max(phases.work for phases in used)
+        work_seconds = max(max(ends) - first_work, 0)
+    total = overlap.total(speeds, ends, busy_seconds, lone_seconds)
+    trial = result.trial._replace(throughput=total.speed)
+    return result._replace(trial=trial, work_seconds=work_seconds, overlap=total.overlap)
 
 
 def _watched(

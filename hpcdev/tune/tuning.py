@@ -117,7 +117,13 @@ class Tuning:
         before = files.snapshot(self.directory) if watches_files else {}
         # The repeated baseline is another copy, which shows what files all copies have in common.
         first = 1 if number == 2 and layout == self.baseline else 0
-        result = trials.run(self.task, self.bench, layout, self.directory / name, first, limit)
+        # The shortest of the lone runs, as a start-up may have kernels of its own.
+        lone = min(
+            (r.work_seconds for r in self.results if r.trial.layout == self.baseline), default=0
+        )
+        result = trials.run(
+            self.task, self.bench, layout, self.directory / name, first, limit, lone
+        )
         is_out_of_time = result.is_late and limit == seconds_left
         if is_out_of_time and self.results:  # which says nothing against the layout
             self._notes.append(f"{self.describe(layout)}: the time was up before it had ended")
@@ -134,9 +140,6 @@ class Tuning:
             files.refuse(changed & self._changed if is_numbered else changed)
             self._changed = changed
         self.results.append(result)
-        if layout == self.baseline:  # the shortest, as a start-up may have kernels of its own
-            lone = min(r.work_seconds for r in self.results if r.trial.layout == layout)
-            self.task = self.task._replace(lone_seconds=lone)
         if number == 1:
             self._keep_within_memory(result)
 
