@@ -167,3 +167,8 @@ def test_the_remedy_fits_what_the_cpu_did(judged):
     assert "slept" in asleep["message"] and "checkpoint" in asleep["remedy"]
     assert "in 2 pauses of up to 3.0 s and after the last work" in asleep["message"]
     assert 3600 * busy["gpu_hours"] == pytest.approx(0.8 * 16, abs=1)
+
+
+@pytest.mark.parametrize("name", ["train-small", "water-four-sliced", "water-one"])
+def test_it_points_to_tune_where_sharing_can_help(judged, name):
+    assert any("`hpcdev tune`" in f["remedy"] for f in judged(lines_of(name))["findings"])

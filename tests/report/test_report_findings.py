@@ -209,7 +209,7 @@ def test_one_block_kernels(record, report, mps, remedy):
     record(mps=mps).run(20, use=98, sms=0.7)
     (finding,) = report()["findings"]
     assert finding["kind"] == "few-sms" and "0.7%" in finding["message"]
-    assert remedy in finding["remedy"]
+    assert remedy in finding["remedy"] and "`hpcdev tune`" in finding["remedy"]
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,14 @@ def tune(cluster, work):
     return start
 
 
+def one_gpu_in_use(cluster, percent):
+    """Returns the text of a shell function, `use PERCENT`, that changes the GPU's utilization."""
+    cluster.node([H100])
+    cluster.set_live(0, utilization=percent)
+    (live,) = cluster.path.glob("node1/*.live")
+    return f"use() {{ printf '\\tutilization=%s' $1 >{live}.$$; mv {live}.$$ {live}; }}"
+
+
 def left_behind(cluster):
     marks = (b"HPCDEV_TUNE_TRIAL=", os.fsencode(f"SIM_DIR={cluster.path}\0"))
     found = []
@@ -112,13 +120,11 @@ def test_one_run_is_a_good_answer_and_no_file_is_overwritten(cluster, work, tune
     ids=["one after the other", "slow to exit", "longer when shared", "mostly on the CPU"],
 )
 def test_speeds_add_up_only_if_the_runs_work_at_the_same_time(cluster, tune, script, overlaps):
-    cluster.node([H100])
-    cluster.set_live(0, utilization=0 if "use" in script else 100)
-    (live,) = cluster.path.glob("node1/*.live")
+    use = one_gpu_in_use(cluster, 0 if "use" in script else 100)
     functions = f"""
         shared() {{ case $HPCDEV_WATCH_DIR in *-2-runs*) "$@";; esac; }}
         second() {{ [ {{run}} = 0 ] || shared "$@"; }}
-        use() {{ printf '\\tutilization=%s' $1 >{live}.$$; mv {live}.$$ {live}; }}
+        {use}
     """
     # With MPS refused, the search has one layout to compare.
     options = ["--max-per-device=2", "--json", "--", "sh", "-c", functions + script]
@@ -294,3 +300,9 @@ def test_it_says_when_the_cores_have_limited_the_count(cluster, tune):
     one_core = ["taskset", "-c", min(os.sched_getaffinity(0)), *TUNE]
     out = tune("--", "echo", "speed 1", command=one_core).finish().out
     assert "Only one run on a GPU was tried" in out and "a GPU has 1 core here" in out
+
+
+@pytest.mark.slow
+def test_it_says_when_start_up_was_most_of_a_run(cluster, tune):
+    script = f"{one_gpu_in_use(cluster, 0)}; sleep 3; use 90; sleep 0.8; use 0; echo speed 1"
+    assert "start-up took" in tune("--max-per-device=1", "--", "sh", "-c", script).finish().out
